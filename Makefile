@@ -1,0 +1,42 @@
+# Everything is installed into .venv. PostgreSQL and Redis, for the tests, go to the user's cache folder.
+
+# The first of these that runs. 3.12 gets the newest jax, and 3.11 gets 0.10.2.
+PYTHON ?= $(shell for python in python3.12 python3.13 python3.14 python3.11 python3; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN := .venv/bin
+BACKENDS := cpu $(if $(filter x86_64,$(shell uname -m)),cpu-sse4)
+
+.PHONY: run test lint constraints schema
+
+# One example fails on purpose, so exit status 1 is expected here. 2, a run that could not be made, is not.
+run: .venv/installed
+	LOCKSTEP_HOME=.venv/lockstep LOCKSTEP_SERVER= $(BIN)/lockstep run examples $(BACKENDS:%=--backend %) || [ $$? = 1 ]
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+constraints: .venv/installed
+	$(BIN)/pip install --quiet uv
+	echo '# The versions that the tests run with. `make constraints` writes this file.' > constraints.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
+		pyproject.toml >> constraints.txt
+
+schema: .venv/installed
+	$(BIN)/python -m lockstep_schemas.json_schema > schemas/case.schema.json
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Lockstep needs Python 3.11 or later)) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,5 @@
+"""The HTTP API. It validates and stores, and never parses a module."""
+
+from lockstep_api.app import create_app
+
+__all__ = ["create_app"]

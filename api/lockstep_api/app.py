@@ -1,0 +1,41 @@
+"""The application, put together."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi_offline import FastAPIOffline
+
+from lockstep_api import backends, health, openapi, problems, results, runs
+from lockstep_api.access import caller
+from lockstep_api.context import Service
+from lockstep_schemas.limits import Limits
+from lockstep_store.database import Store
+
+
+def create_app(
+    store: Store,
+    wake: Callable[[], None],
+    *,
+    limits: Limits | None = None,
+    require_token: bool = True,
+    public_url: str = "",
+) -> FastAPI:
+    """Without `require_token`, only requests that are addressed to loopback are answered."""
+    app: FastAPI = FastAPIOffline(
+        title="Lockstep",
+        summary="Run one XLA program on many backends, and learn where they disagree.",
+        version=version("lockstep-xla"),
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},  # Or the page asks a public validator for a badge.
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = Service(store, wake, limits or Limits.read(), require_token, public_url.rstrip("/"))
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)
+    for routes in (runs, results, backends):
+        v1.include_router(routes.router)
+    app.include_router(v1)
+    app.include_router(health.router)
+    problems.install(app)
+    openapi.complete(app)
+    return app

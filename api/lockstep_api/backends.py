@@ -1,0 +1,22 @@
+"""Routes: list and retire backends."""
+
+from fastapi import APIRouter
+
+from lockstep_api.context import Context
+from lockstep_schemas.backend import BackendList
+from lockstep_schemas.model import BackendName
+from lockstep_store import fleet
+
+router = APIRouter(prefix="/backends", tags=["backends"])
+
+
+@router.get("")
+def list_backends(service: Context) -> BackendList:
+    """The backends that a run may name, with their live workers and their backlog."""
+    return BackendList(items=fleet.list_backends(service.store))
+
+
+@router.delete("/{name}", status_code=204)
+def retire_backend(name: BackendName, service: Context) -> None:
+    """Retires a backend that has no live worker. Its waiting jobs end as `unavailable`, and its results stay."""
+    fleet.retire(service.store, name)

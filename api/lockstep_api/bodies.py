@@ -1,0 +1,89 @@
+"""The body of `POST /v1/runs`, as JSON or as a form, to a run request."""
+
+import posixpath
+from typing import Any
+
+import pydantic_core
+from fastapi import HTTPException, Request
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData, UploadFile
+from starlette.types import Message
+
+from lockstep_schemas.files import cases_of
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.refusals import Invalid
+from lockstep_schemas.run import RunRequest, parse_labels, run_request
+
+_SPARE_FORM_FIELDS = 1000
+
+
+async def read_run_request(request: Request, limits: Limits) -> RunRequest:
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    request = _within_the_limit(request, limits)
+    if media_type == "application/json":
+        return await run_in_threadpool(_from_json, await request.body(), limits)
+    if media_type == "multipart/form-data":
+        async with request.form(max_files=limits.cases + _SPARE_FORM_FIELDS) as form:
+            return await run_in_threadpool(_from_form, form, limits)
+    raise HTTPException(
+        415, "send JSON with `Content-Type: application/json`, or a form with `curl -F file=@module.hlo`"
+    )
+
+
+def _within_the_limit(request: Request, limits: Limits) -> Request:
+    """Refuses a body that says it is too large before reading any, and one that does not say as it arrives."""
+    limits.enforce("request_bytes", int(request.headers.get("content-length", 0)), "the request")
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        limits.enforce("request_bytes", received, "the request")
+        return message
+
+    return Request(request.scope, receive)
+
+
+def _from_json(body: bytes, limits: Limits) -> RunRequest:
+    return run_request(_json(body.removeprefix(b"\xef\xbb\xbf"), "the body"), limits)
+
+
+def _json(text: str | bytes, what: str) -> Any:
+    try:
+        return pydantic_core.from_json(text)
+    except ValueError as error:
+        raise HTTPException(400, f"{what} is not JSON: {error}") from None
+
+
+def _from_form(form: FormData, limits: Limits) -> RunRequest:
+    files: dict[str, bytes] = {}
+    fields: dict[str, Any] = {}
+    for key, value in form.multi_items():
+        if isinstance(value, UploadFile) != (key == "file"):
+            raise Invalid(f"{key}: modules and case files are uploaded as `file`, as in `curl -F file=@module.hlo`")
+        if isinstance(value, UploadFile):
+            if (name := posixpath.normpath(value.filename or "module")) in files:
+                raise Invalid(f"file: two uploads are named {name!r}")
+            files[name] = value.file.read()
+        elif key in ("backend", "backends"):
+            fields.setdefault("backends", []).append(value)
+        elif key in ("label", "labels"):
+            pairs = _json(value, key) if value.startswith("{") else parse_labels([value])
+            fields.setdefault("labels", {}).update(pairs)
+        elif key == "cases" or key in fields:
+            raise Invalid(
+                f"{key}: a form takes `file`, `backend` and `label` many times, and `suite` and `deadline` once"
+            )
+        else:
+            fields[key] = value
+
+    def read(path: str) -> bytes:
+        if path not in files:
+            raise Invalid(f"{path}: is not among the uploads; send it with -F 'file=@{path};filename={path}'")
+        return files[path]
+
+    cases = cases_of([name for name in files if not name.endswith(".npy")], read, limits)
+    if not cases:
+        raise Invalid("file: upload at least one module or case file")
+    return run_request({**fields, "cases": cases}, limits)

@@ -1,0 +1,28 @@
+"""What every route works with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from lockstep_schemas.limits import Limits
+from lockstep_store.database import Store
+
+
+@dataclass(frozen=True)
+class Service:
+    store: Store
+    wake: Callable[[], None]
+    """Tells workers that there are jobs. It is called after the answer is sent, and must not raise."""
+    limits: Limits
+    require_token: bool
+    public_url: str
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Context = Annotated[Service, Depends(_service)]

@@ -1,0 +1,117 @@
+"""The parts of the OpenAPI document that FastAPI cannot infer: the two kinds of submission, and problems."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from lockstep_api.problems import MEDIA_TYPE
+from lockstep_schemas.refusals import Problem
+from lockstep_schemas.run import RunRequest
+
+_REFERENCE = "#/components/schemas/{model}"
+
+_HLO = """HloModule scale
+ENTRY main {
+  x = f32[3] parameter(0)
+  k = f32[] parameter(1)
+  ks = f32[3] broadcast(k), dimensions={}
+  ROOT y = f32[3] multiply(x, ks)
+}
+"""
+_STABLEHLO = """func.func @main(%x: tensor<2xbf16>) -> tensor<2xbf16> {
+  %y = stablehlo.sqrt %x : tensor<2xbf16>
+  return %y : tensor<2xbf16>
+}
+"""
+EXAMPLES = {
+    "hlo": {
+        "summary": "HLO, with inputs and expected outputs",
+        "value": {
+            "backends": ["cpu"],
+            "cases": [
+                {
+                    "name": "scale",
+                    "module": _HLO,
+                    "inputs": [[1, 2, 3], 2],
+                    "expect": {"outputs": [[2, 4, 6]]},
+                }
+            ],
+        },
+    },
+    "stablehlo": {
+        "summary": "StableHLO, with a tolerance that is looser on GPUs",
+        "value": {
+            "backends": ["cpu"],
+            "suite": "nightly",
+            "labels": {"branch": "main"},
+            "cases": [
+                {
+                    "name": "sqrt",
+                    "module": _STABLEHLO,
+                    "inputs": [[9, -1]],
+                    "expect": {"outputs": [[3, "nan"]], "tolerance": {"ulp": 0}},
+                    "overrides": {"gpu": {"expect": {"tolerance": {"ulp": 1}}}},
+                }
+            ],
+        },
+    },
+}
+_FORM = {
+    "type": "object",
+    "required": ["file"],
+    "properties": {
+        "file": {
+            "type": "array",
+            "items": {"type": "string", "format": "binary"},
+            "description": "Modules, case files, and the files that those name.",
+        },
+        "backend": {"type": "array", "items": {"type": "string"}, "default": ["cpu"]},
+        "suite": {"type": "string", "default": "default"},
+        "label": {"type": "array", "items": {"type": "string"}, "description": "`KEY=VALUE`."},
+        "deadline": {"type": "number", "description": "Seconds."},
+    },
+}
+SUBMISSION = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {
+                "schema": {"$ref": _REFERENCE.format(model="RunRequest")},
+                "examples": EXAMPLES,
+            },
+            "multipart/form-data": {
+                "schema": _FORM,
+                "encoding": {"backend": {"explode": True}, "label": {"explode": True}},
+            },
+        },
+    }
+}
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    "4XX": {
+        "description": "The request was refused.",
+        "content": {
+            MEDIA_TYPE: {
+                "schema": {"$ref": _REFERENCE.format(model="Problem")},
+                "example": Problem(
+                    title="Unprocessable Content",
+                    status=422,
+                    detail="case 'scale': expect.output: unknown key",
+                ).model_dump(),
+            }
+        },
+    }
+}
+
+
+def complete(app: FastAPI) -> None:
+    """Adds the schemas that the above refer to, when the document is first asked for."""
+    inferred = app.openapi
+
+    def document() -> dict[str, Any]:
+        whole = inferred()
+        _, extra = models_json_schema([(RunRequest, "validation"), (Problem, "validation")], ref_template=_REFERENCE)
+        whole["components"]["schemas"] |= extra["$defs"]
+        return whole
+
+    app.openapi = document  # type: ignore[method-assign]

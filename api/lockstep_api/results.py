@@ -1,0 +1,47 @@
+"""Routes: results, and their tensors."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+
+from lockstep_api.context import Context
+from lockstep_schemas.model import BackendName, Name
+from lockstep_schemas.npy import DTYPE_HEADER, to_npy
+from lockstep_schemas.result import Result, ResultPage, Verdict
+from lockstep_store import results
+
+router = APIRouter(tags=["results"])
+
+
+class NpyResponse(Response):
+    media_type = "application/octet-stream"
+
+
+@router.get("/runs/{run_id}/results")
+def list_results(
+    run_id: Name,
+    service: Context,
+    verdict: Annotated[tuple[Verdict, ...], Query(description="Any of these.")] = (),
+    backend: Annotated[tuple[BackendName, ...], Query(description="Any of these.")] = (),
+    case: Annotated[Name | None, Query(description="Text that the case's name contains.")] = None,
+    cursor: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=5000)] = 1000,
+) -> ResultPage:
+    """A run's results so far, in the order in which they came in."""
+    return results.list_results(
+        service.store, run_id, verdicts=verdict, backends=backend, case=case, cursor=cursor, limit=limit
+    )
+
+
+@router.get("/results/{result_id}")
+def get_result(result_id: int, service: Context) -> Result:
+    """One result in full: its comparisons, tolerances, tensors, timings and fingerprint."""
+    return results.get_result(service.store, result_id)
+
+
+@router.get("/results/{result_id}/{role}/{index}.npy", response_class=NpyResponse)
+def get_tensor(result_id: int, role: Literal["inputs", "outputs"], index: int, service: Context) -> Response:
+    """An input or output. A type that NumPy lacks comes as raw bytes, and the header `Lockstep-Dtype` names it."""
+    tensor = results.get_tensor(service.store, result_id, role, index)
+    download = f'attachment; filename="result-{result_id}-{role}-{index}.npy"'
+    return NpyResponse(to_npy(tensor.array()), headers={DTYPE_HEADER: tensor.dtype, "Content-Disposition": download})

@@ -1,0 +1,85 @@
+"""Routes: submit, read, list and cancel runs."""
+
+import asyncio
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, BackgroundTasks, Header, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from lockstep_api.access import Caller
+from lockstep_api.bodies import read_run_request
+from lockstep_api.context import Context
+from lockstep_api.openapi import SUBMISSION
+from lockstep_schemas.model import Name
+from lockstep_schemas.run import Conclusion, Run, RunPage, Status, parse_labels
+from lockstep_store import runs, submission
+
+LONGEST_WAIT_SECONDS = 300
+
+router = APIRouter(prefix="/runs", tags=["runs"])
+
+
+@router.post("", status_code=202, openapi_extra=SUBMISSION)
+async def submit_run(
+    request: Request,
+    response: Response,
+    afterwards: BackgroundTasks,
+    service: Context,
+    caller: Caller,
+    idempotency_key: Annotated[Name | None, Header(description="Repeat it to retry without a second run.")] = None,
+) -> Run:
+    """Stores a run, with a job for each case on each backend. A malformed request is refused whole."""
+    wanted = await read_run_request(request, service.limits)
+    origin = submission.Origin(caller, idempotency_key)
+    run_id = await run_in_threadpool(submission.submit, service.store, wanted, service.limits, origin)
+    afterwards.add_task(service.wake)
+    response.headers["Location"] = f"{service.public_url}/v1/runs/{run_id}"
+    return await run_in_threadpool(runs.get_run, service.store, run_id)
+
+
+@router.get("")
+def list_runs(
+    service: Context,
+    suite: Name | None = None,
+    status: Status | None = None,
+    conclusion: Conclusion | None = None,
+    label: Annotated[tuple[Name, ...], Query(description="`KEY=VALUE`. A run must have them all.")] = (),
+    cursor: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+) -> RunPage:
+    """Runs, the newest first."""
+    return runs.list_runs(
+        service.store,
+        suite=suite,
+        status=status,
+        conclusion=conclusion,
+        with_labels=parse_labels(label),
+        cursor=cursor,
+        limit=limit,
+    )
+
+
+@router.get("/{run_id}")
+async def get_run(
+    run_id: Name,
+    request: Request,
+    service: Context,
+    wait: Annotated[
+        float, Query(ge=0, description=f"Seconds to wait for it to finish; cut to {LONGEST_WAIT_SECONDS}.")
+    ] = 0,
+) -> Run:
+    """A run's status, conclusion and counts."""
+    until, pause = time.monotonic() + min(wait, LONGEST_WAIT_SECONDS), 0.01
+    while (left := until - time.monotonic()) > 0 and not await request.is_disconnected():
+        if await run_in_threadpool(runs.is_finished, service.store, run_id):
+            break
+        await asyncio.sleep(min(pause, left))
+        pause = min(pause * 1.5, 0.25)
+    return await run_in_threadpool(runs.get_run, service.store, run_id)
+
+
+@router.post("/{run_id}/cancel")
+def cancel_run(run_id: Name, service: Context) -> Run:
+    """Ends the jobs that are left as `cancelled`, and stops those that are running. Results so far stay."""
+    return runs.cancel(service.store, run_id)

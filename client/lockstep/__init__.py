@@ -1,0 +1,44 @@
+"""Lockstep's Python client. What this file exports is the whole public API.
+
+with lockstep.Client("http://127.0.0.1:8000") as client:
+    run = client.wait(client.submit(lockstep.load_cases("examples"), ["cpu"]).id)
+    for result in client.results(run.id):
+        print(result.case, result.backend, result.verdict)
+"""
+
+from lockstep.client import Client
+from lockstep_schemas.backend import Backend, Fingerprint
+from lockstep_schemas.case import Case
+from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.folders import load_cases
+from lockstep_schemas.refusals import (
+    Conflict,
+    Invalid,
+    LockstepError,
+    NotFound,
+    TooLarge,
+    Unauthorized,
+    Unreachable,
+)
+from lockstep_schemas.result import Result, ResultSummary, Verdict
+from lockstep_schemas.run import Run
+
+__all__ = [
+    "Backend",
+    "Case",
+    "Client",
+    "Comparison",
+    "Conflict",
+    "Fingerprint",
+    "Invalid",
+    "LockstepError",
+    "NotFound",
+    "Result",
+    "ResultSummary",
+    "Run",
+    "TooLarge",
+    "Unauthorized",
+    "Unreachable",
+    "Verdict",
+    "load_cases",
+]

@@ -1,0 +1,45 @@
+"""The `lockstep` command. Each command imports the service's packages only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from lockstep.cli import backends, operate, run, show
+from lockstep_schemas.model import printable
+from lockstep_schemas.refusals import LockstepError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+app.command()(run.run)
+app.command()(show.show)
+app.add_typer(backends.app, name="backends")
+app.command()(operate.serve)
+app.command()(operate.worker)
+app.command()(operate.migrate)
+app.add_typer(operate.token, name="token")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lockstep {version('lockstep-xla')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _lockstep(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run one XLA program on many backends, and learn where they disagree."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="lockstep")
+    except LockstepError as error:
+        print(f"lockstep: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

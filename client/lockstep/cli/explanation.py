@@ -1,0 +1,101 @@
+"""One result as people read it."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.comparison import Comparison, Difference
+from lockstep_schemas.result import Result, TensorRecord, Verdict
+
+_STYLES = {Verdict.PASS: "green", Verdict.UNCHECKED: "yellow", Verdict.SKIPPED: "dim"}
+_MOST_MISMATCHES = 3
+
+
+def styled(verdict: Verdict, text: str | None = None) -> Text:
+    return Text(text or verdict, _STYLES.get(verdict, "red"))
+
+
+def described(fingerprint: Fingerprint) -> str:
+    plugin = fingerprint.plugin_digest and f"plugin {fingerprint.plugin_digest[:12]}"
+    driver = fingerprint.driver != fingerprint.platform and fingerprint.driver
+    versions = f"jax {fingerprint.jax}, jaxlib {fingerprint.jaxlib}"
+    return ", ".join(part for part in (fingerprint.device, versions, driver, plugin, fingerprint.flags) if part)
+
+
+def explanation(result: Result, *, in_full: bool = False) -> Text:
+    stage = f" at {result.stage}" if result.stage else ""
+    title = Text.assemble(
+        styled(result.verdict),
+        stage,
+        ": ",
+        (result.case, "bold"),
+        f" on {result.backend}",
+        (f"  (result {result.id})", "dim"),
+    )
+    lines = result.message.splitlines()
+    failed = [each for each in result.comparisons if not each.passed]
+    for comparison in result.comparisons if in_full else failed[:_MOST_MISMATCHES]:
+        lines += _comparison(comparison, titled=in_full or len(failed) > 1)
+    if in_full:
+        lines += [f"| {line}" for line in (result.stderr or "").splitlines()]
+        lines += _provenance(result)
+    return Text("\n  ").join([title, *map(Text, lines)])
+
+
+def _comparison(found: Comparison, *, titled: bool) -> Iterator[str]:
+    if found.actual_type != found.expected_type:
+        return
+    if titled:
+        state = "holds" if found.passed else f"{found.differing:,} of {found.elements:,} differ"
+        yield f"{found.subject}, {found.actual_type}: {state} ({found.tolerance.source} tolerance: {found.tolerance})"
+    counts = [
+        f"{name}: {tally.actual:,}, expected {tally.expected:,}"
+        for name, tally in (("NaN", found.nans), ("infinite", found.infinities))
+        if tally.actual or tally.expected
+    ]
+    yield "; ".join([f"  largest error: {_errors(found.max_abs, found.max_rel, found.max_ulp)}", *counts])
+    rows = [_cells(each) for each in found.worst]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _cells(each: Difference) -> tuple[str, ...]:
+    return (
+        str(each.index),
+        f"got {each.actual}",
+        f"expected {each.expected}",
+        _errors(each.abs, each.rel, each.ulp),
+    )
+
+
+def _errors(absolute: float | None, relative: float | None, ulp: int | None) -> str:
+    if absolute is None:
+        return ""
+    return f"abs {absolute:.3g}, rel {relative:.3g}" + ("" if ulp is None else f", {ulp:,} ULP")
+
+
+def _provenance(result: Result) -> Iterator[str]:
+    yield from _tensors("input", result.inputs)
+    yield from _tensors("output", result.outputs)
+    facts = {
+        "run": result.run,
+        "judged against": result.reference and f"its {result.reference}",
+        "module": {"verbatim": "compiled as StableHLO", "converted": "HLO, converted to StableHLO"}.get(
+            result.route or ""
+        ),
+        "lifted": result.lifted and f"{result.lifted} of its constants became the last inputs",
+        "folded": result.folded and "the compiler reduced the program to constants",
+        "timings": ", ".join(f"{stage} {seconds * 1000:.1f} ms" for stage, seconds in result.timings.items()),
+        "worker": result.fingerprint and described(result.fingerprint),
+    }
+    yield from (f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def _tensors(role: str, records: list[TensorRecord]) -> Iterator[str]:
+    for index, record in enumerate(records):
+        name = f" ({record.name})" if record.name else ""
+        dropped = "" if record.kept else f", too large to keep: {record.summary}"
+        shape = ",".join(map(str, record.shape))
+        yield f"{role} {index}{name}: {record.dtype}[{shape}], sha256 {record.digest[:12]}{dropped}"

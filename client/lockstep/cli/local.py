@@ -1,0 +1,88 @@
+"""The service inside this process: the embedded database, and workers for the length of one run."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lockstep.cli.settings import Settings
+from lockstep_schemas.backend import Backend
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.result import Result, ResultPage, ResultSummary
+from lockstep_schemas.run import Run, RunPage, RunRequest
+from lockstep_store import fleet, results, runs, submission
+from lockstep_store.database import Store
+from lockstep_workers.embedded import working
+from lockstep_workers.sweeper import sweeping
+from lockstep_workers.worker import Pinning, Worker
+
+
+class Local:
+    """A `Source` that needs no server."""
+
+    def __init__(self, store: Store, workers: Sequence[Worker] = ()) -> None:
+        self._store, self._workers = store, workers
+
+    def runs(self) -> Iterator[Run]:
+        return _pages(partial(runs.list_runs, self._store))
+
+    def wait(self, run_id: str, timeout: float) -> Run:
+        until = time.monotonic() + timeout
+        while time.monotonic() < until and not runs.is_finished(self._store, run_id):
+            if failure := next((worker.failure for worker in self._workers if worker.failure), None):
+                raise failure
+            time.sleep(0.025)
+        return runs.get_run(self._store, run_id)
+
+    def cancel(self, run_id: str) -> Run:
+        return runs.cancel(self._store, run_id)
+
+    def results(self, run_id: str) -> Iterator[ResultSummary]:
+        return _pages(partial(results.list_results, self._store, run_id))
+
+    def result(self, result_id: int) -> Result:
+        return results.get_result(self._store, result_id)
+
+    def input(self, result_id: int, index: int) -> Array:
+        return results.get_tensor(self._store, result_id, "inputs", index).array()
+
+    def output(self, result_id: int, index: int) -> Array:
+        return results.get_tensor(self._store, result_id, "outputs", index).array()
+
+    def backends(self) -> list[Backend]:
+        return fleet.list_backends(self._store)
+
+    def retire(self, backend: str) -> None:
+        fleet.retire(self._store, backend)
+
+
+@contextmanager
+def running(request: RunRequest) -> Iterator[tuple[Local, str]]:
+    """Submits `request` to workers that take only its jobs, and gives the run's id."""
+    settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
+    request.enforce(limits)
+    pinnings = [
+        replace(pinning, concurrency=min(pinning.concurrency, len(request.cases)))
+        for pinning in Pinning.sharing_a_host(request.backends)
+    ]
+    with closing(settings.embedded_store()) as store:
+        workers = [Worker(store, pinning, limits, private) for pinning in pinnings]
+        with working(workers) as wake, sweeping(store, wake, settings.unserved_seconds):
+            run_id = submission.submit(store, request, limits, submission.Origin(private_to=private))
+            try:
+                wake()
+                yield Local(store, workers), run_id
+            finally:
+                runs.cancel(store, run_id)  # No other worker will ever take what is left.
+
+
+def _pages(fetch: Callable[..., RunPage | ResultPage]) -> Iterator[Any]:
+    page = fetch()
+    yield from page.items
+    while page.next:
+        page = fetch(cursor=page.next)
+        yield from page.items

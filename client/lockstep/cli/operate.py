@@ -1,0 +1,179 @@
+"""The operator's commands: `serve`, `worker`, `migrate` and `token`."""
+
+import logging
+import re
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lockstep.cli.settings import Settings
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.model import BackendName, Name
+from lockstep_schemas.refusals import Conflict, Invalid, checked
+
+if TYPE_CHECKING:
+    from lockstep_store.database import Store
+
+log = logging.getLogger("lockstep")
+token = typer.Typer(no_args_is_help=True, help="Make bearer tokens.")
+
+
+def serve(
+    host: Annotated[str, typer.Option(envvar="LOCKSTEP_LISTEN_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(envvar="LOCKSTEP_LISTEN_PORT", min=0, max=65535, help="0 picks a free one.")
+    ] = 8000,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--backend",
+            "-b",
+            metavar="NAME",
+            help="For an embedded server. By default, all that this host has.",
+        ),
+    ] = None,
+) -> None:
+    """Serve the API, and run the sweeper.
+
+    With LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL, workers run the jobs. With neither, this process does.
+    """
+    import uvicorn
+
+    from lockstep_api import create_app
+    from lockstep_api.access import is_loopback
+    from lockstep_workers.sweeper import sweeping
+
+    _log_to_stderr()
+    # uvicorn raises the signal again once it has stopped, and by default that would skip the cleaning up.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    settings, limits = Settings.read(), Limits.read()
+    broker = settings.broker()
+    if broker and backend:
+        raise Invalid("--backend is for an embedded server; here, start `lockstep worker BACKEND`")
+    with (
+        _listening(host, port) as listener,
+        closing(settings.store()) as store,
+        _workers(store, broker, backend, limits) as wake,
+        sweeping(store, wake, settings.unserved_seconds),
+    ):
+        address, port = listener.getsockname()[:2]
+        open_to_all = store.embedded and is_loopback(address)
+        app = create_app(store, wake, limits=limits, require_token=not open_to_all, public_url=settings.public_url)
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        log.info(
+            "listening on %s, %s; see %s/docs",
+            url,
+            "with no tokens" if open_to_all else "for bearer tokens",
+            url,
+        )
+        config = uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=5)
+        uvicorn.Server(config).run([listener])
+
+
+def worker(
+    backend: Annotated[str, typer.Argument(help="cpu, cpu-avx2, cpu-sse4, cuda, rocm or tpu.")],
+    name: Annotated[
+        str | None, typer.Option(help="The name that runs ask for, such as cuda-a100. By default, BACKEND.")
+    ] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="0,1", help="The accelerators to use. By default, the first.")
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one for each core, up to 8."),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Start nothing. Exit with 0 if such a worker is live on this host.")
+    ] = False,
+) -> None:
+    """Run one backend's jobs. Needs LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL."""
+    from lockstep_store import fleet
+    from lockstep_workers.broker import Broker
+    from lockstep_workers.worker import Pinning, Worker
+
+    _log_to_stderr()
+    pinning = Pinning.of(backend, name and checked(BackendName, name, "--name"), _indices(devices), concurrency)
+    if obstacle := pinning.backend.obstacle():
+        raise Conflict(obstacle)
+    settings = Settings.read()
+    if (broker := settings.broker()) is None:
+        raise Invalid(
+            "a worker needs LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL; `lockstep serve` alone needs neither"
+        )
+    with closing(settings.store()) as store:
+        if not check:
+            Broker(broker, store).consume(Worker(store, pinning, Limits.read()))
+        elif not fleet.is_served_from(store, pinning.name, socket.gethostname()):
+            print(f"no worker of {pinning.name} is live on this host", file=sys.stderr)
+            raise typer.Exit(1)
+
+
+def migrate() -> None:
+    """Create the database's tables, or bring them up to this version."""
+    import lockstep_migrations
+    from lockstep_store.database import Store
+
+    settings = Settings.read()
+    with closing(Store.on_postgresql(settings.database_url) if settings.database_url else settings.store()) as store:
+        lockstep_migrations.migrate(store)
+        print(f"the database is at schema version {store.schema_version()}")
+
+
+@token.command()
+def create(
+    name: Annotated[str, typer.Argument(help="Whose it is. Runs record it as their submitter.")],
+) -> None:
+    """Print a new token. Only its digest is stored, so this is the one time that it is shown."""
+    from lockstep_store import tokens
+
+    with closing(Settings.read().store()) as store:
+        print(tokens.create(store, checked(Name, name, "NAME")))
+
+
+def _indices(devices: str | None) -> tuple[int, ...]:
+    if devices is None:
+        return ()
+    if not re.fullmatch(r"[0-9]+(, ?[0-9]+)*", devices):
+        raise Invalid(f"--devices takes indices, such as 0 or 2,3, not {devices!r}")
+    return tuple(dict.fromkeys(map(int, devices.split(","))))
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Bound first, so that a port in use is told at once, and tokens follow the address that was really bound."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Conflict(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits 40 ms for an ACK.
+    return listener
+
+
+@contextmanager
+def _workers(
+    store: "Store", broker: str | None, backends: list[str] | None, limits: Limits
+) -> Iterator[Callable[[], None]]:
+    """Gives the function that wakes workers: those behind the broker, or else threads that it starts."""
+    if broker:
+        from lockstep_workers.broker import Broker
+
+        yield Broker(broker, store).wake
+        return
+    from lockstep_engine.backends import servable
+    from lockstep_workers.embedded import working
+    from lockstep_workers.worker import Pinning, Worker
+
+    pinnings = Pinning.sharing_a_host(backends or servable())
+    with working([Worker(store, pinning, limits) for pinning in pinnings]) as wake:
+        log.info("embedded, with the backends %s", ", ".join(pinning.name for pinning in pinnings))
+        yield wake
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("lockstep", "lockstep_api", "lockstep_workers"):
+        logging.getLogger(name).setLevel(logging.INFO)

@@ -1,0 +1,141 @@
+"""A run as people read it: the cases × backends matrix, with the failures explained."""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lockstep.cli.explanation import explanation, styled
+from lockstep.cli.source import Source
+from lockstep_schemas.result import ResultSummary, Verdict
+from lockstep_schemas.run import Run
+
+EveryRow = Annotated[bool, typer.Option("--all", help="Show every case and explain every failure, however many.")]
+
+_MOST_QUIET_ROWS = 40
+_MOST_ROWS = 200
+_MOST_EXPLAINED = 20
+_NEVER_RAN = (Verdict.CANCELLED, Verdict.UNAVAILABLE)
+
+Row = dict[str, ResultSummary]
+"""One case's results, by backend."""
+
+
+def terminal() -> Console:
+    """Users' text is never markup. In a log or a pipe, a row is never broken."""
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def table(*headers: str) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        made.add_column(header, overflow="fold")
+    return made
+
+
+def tally(counts: Mapping[Verdict, int]) -> Text:
+    """`12 pass, 1 fail`."""
+    return Text(", ").join(styled(verdict, f"{count:,} {verdict}") for verdict, count in counts.items())
+
+
+def print_run(source: Source, run: Run, *, as_json: bool, every_row: bool) -> None:
+    order = [backend.name for backend in run.backends]
+    results = sorted(source.results(run.id), key=lambda result: (result.position, order.index(result.backend)))
+    if as_json:
+        document = {
+            "run": run.model_dump(mode="json"),
+            "results": [each.model_dump(mode="json") for each in results],
+        }
+        print(json.dumps(document, indent=2))
+        return
+
+    console = terminal()
+    _print_matrix(console, order, results, every_row)
+    failures = [each for each in results if each.verdict.fails_the_run and each.verdict not in _NEVER_RAN]
+    explained = failures if every_row else failures[:_MOST_EXPLAINED]
+    for failure in explained:
+        console.print()
+        console.print(explanation(source.result(failure.id)), soft_wrap=True)
+    console.print()
+    for note in _notes(results, len(failures) - len(explained)):
+        console.print(note, style="dim", soft_wrap=True)
+    for backend in run.backends:
+        left = backend.queued + backend.running
+        waiting = " (no live worker)" if backend.name in run.waiting_for else ""
+        parts = [tally(backend.counts), Text(f"{left:,} to go{waiting}" if left else "")]
+        console.print(Text.assemble(f"{backend.name}: ", Text(", ").join(filter(None, parts))))
+    style = {"success": "bold green", "failure": "bold red"}.get(run.conclusion or "", "bold")
+    console.print(Text.assemble(f"{run.id}: ", (run.conclusion or run.status, style)))
+
+
+def _print_matrix(console: Console, backends: list[str], results: list[ResultSummary], every_row: bool) -> None:
+    by_case: dict[str, Row] = defaultdict(dict)
+    for result in results:
+        by_case[result.case][result.backend] = result
+    shown = list(by_case)
+    if not every_row and len(shown) > _MOST_QUIET_ROWS:
+        loud = [case for case in shown if _needs_a_look(by_case[case])]
+        differing = [case for case in shown if len(_agreements(by_case[case])) > 1]
+        shown = list(dict.fromkeys(loud + differing[:_MOST_QUIET_ROWS]))[:_MOST_ROWS]
+
+    folder = os.path.commonprefix(list(by_case)).rpartition("/")[0]  # noqa: RUF071 (these are names, not paths)
+    matrix = table(f"case in {folder}/" if folder else "case", *backends, *(["bits"] if len(backends) > 1 else []))
+    for case in shown:
+        row = by_case[case]
+        cells = [_cell(row.get(backend)) for backend in backends]
+        matrix.add_row(Text(case.removeprefix(f"{folder}/")), *cells, *([_bits(row)] if len(backends) > 1 else []))
+    if shown:
+        console.print(matrix)
+    if hidden := len(by_case) - len(shown):
+        console.print(f"{hidden:,} of {len(by_case):,} cases are not listed; --all lists them", style="dim")
+
+
+def _needs_a_look(row: Row) -> bool:
+    return any(each.verdict not in (Verdict.PASS, Verdict.SKIPPED, *_NEVER_RAN) or each.folded for each in row.values())
+
+
+def _cell(result: ResultSummary | None) -> Text:
+    if result is None:
+        return Text("...", "dim")
+    return Text.assemble(styled(result.verdict), (" (folded)" if result.folded else "", "yellow"))
+
+
+def _agreements(row: Row) -> list[list[str]]:
+    """The backends that have outputs, grouped by their bits."""
+    groups = defaultdict(list)
+    for backend, result in row.items():
+        if result.outputs_digest:
+            groups[result.outputs_digest].append(backend)
+    return list(groups.values())
+
+
+def _bits(row: Row) -> Text:
+    groups = _agreements(row)
+    if sum(map(len, groups)) < 2:
+        return Text()
+    if len(groups) == 1:
+        return Text("same", "dim")
+    other_inputs = len({row[backend].inputs_digest for group in groups for backend in group}) > 1
+    differ = " | ".join(", ".join(group) for group in groups)
+    return Text(f"differ{', as do inputs' if other_inputs else ''}: {differ}", "yellow")
+
+
+def _notes(results: list[ResultSummary], unexplained: int) -> list[str]:
+    """Why things were not judged, once for each reason."""
+    reasons = (
+        f"{each.verdict}: {each.message}" for each in results if each.verdict in (Verdict.UNCHECKED, *_NEVER_RAN)
+    )
+    notes = list(dict.fromkeys(reasons))
+    if any(each.folded for each in results):
+        notes.append("folded: the compiler reduced the program to constants, so no kernel was tested")
+    if unexplained:
+        notes.append(f"{unexplained:,} more failures are not explained here; --all explains them")
+    return notes

@@ -1,0 +1,108 @@
+"""`lockstep run`: submit, watch, report."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from lockstep.cli import report
+from lockstep.cli.source import AsJson, Server, Source
+from lockstep.client import Client
+from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES
+from lockstep_schemas.folders import load_cases
+from lockstep_schemas.refusals import Invalid
+from lockstep_schemas.run import Run, RunRequest, parse_labels, run_request
+
+_REFRESH_SECONDS = 0.5
+
+
+def run(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Case files, modules, or folders of them.")],
+    backend: Annotated[
+        list[str] | None,
+        typer.Option("--backend", "-b", metavar="NAME", help="Repeat it for each. By default, cpu."),
+    ] = None,
+    server: Server = None,
+    suite: Annotated[str, typer.Option(metavar="NAME", help="The name that the run is filed under.")] = "default",
+    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as branch=main.")] = None,
+    deadline: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="After this, what is left ends as unavailable.")
+    ] = None,
+    every_row: report.EveryRow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run cases on backends, and print the verdicts.
+
+    Exits with 0 if the run succeeded, 1 if it failed, and 2 if it could not be made.
+    """
+    cases = load_cases(*paths)
+    if not cases:
+        patterns = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
+        raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {patterns}")
+    request = run_request(
+        {
+            "cases": cases,
+            "backends": backend or ["cpu"],
+            "suite": suite,
+            "labels": parse_labels(label or []),
+            "deadline": deadline,
+        }
+    )
+    with _interruptions() as interrupted, _submitted(request, server) as (source, run_id):
+        finished = _watch(source, run_id, interrupted)
+        report.print_run(source, finished, as_json=as_json, every_row=every_row)
+    raise typer.Exit(0 if finished.conclusion == "success" else 1)
+
+
+@contextmanager
+def _submitted(request: RunRequest, server: str | None) -> Iterator[tuple[Source, str]]:
+    if server:
+        with Client(server) as client:
+            yield client, client.submit(**dict(request)).id
+    else:
+        from lockstep.cli.local import running
+
+        with running(request) as started:
+            yield started
+
+
+@contextmanager
+def _interruptions() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM is only noted, so that it cannot fall between making a run and knowing its id."""
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _watch(source: Source, run_id: str, interrupted: threading.Event) -> Run:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    told: set[str] = set()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=None)
+        while not interrupted.is_set():
+            run = source.wait(run_id, _REFRESH_SECONDS)
+            if run.status == "finished":
+                return run
+            progress.update(bar, total=run.total, completed=run.done, description=report.tally(run.counts).markup)
+            for backend in sorted(set(run.waiting_for) - told):
+                console.print(f"{run_id} is waiting: backend {backend} has no live worker")
+            told = set(run.waiting_for)
+    console.print(f"cancelling {run_id}")
+    return source.cancel(run_id)

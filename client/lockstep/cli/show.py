@@ -1,0 +1,81 @@
+"""`lockstep show`: what is stored."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from lockstep.cli import report
+from lockstep.cli.explanation import explanation
+from lockstep.cli.source import AsJson, Server, Source, opened
+from lockstep_schemas.npy import to_npy
+from lockstep_schemas.refusals import Invalid
+from lockstep_schemas.result import Result
+
+_LATEST = 20
+
+
+def show(
+    what: Annotated[
+        str | None, typer.Argument(metavar="[RUN|RESULT]", help="A run's id, or a result's number.")
+    ] = None,
+    server: Server = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write a result's inputs and outputs there, as .npy."),
+    ] = None,
+    every_row: report.EveryRow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's matrix, one result in full, or the latest runs."""
+    is_result = what is not None and what.isascii() and what.isdigit()
+    if save and not is_result:
+        raise Invalid("--save needs a result's number")
+    with opened(server) as source:
+        if what is None:
+            _print_latest(source, as_json)
+        elif is_result:
+            result = source.result(int(what))
+            if save:
+                _save(source, result, save)
+            if as_json:
+                print(result.model_dump_json(indent=2))
+            else:
+                report.terminal().print(explanation(result, in_full=True), soft_wrap=True)
+        else:
+            report.print_run(source, source.wait(what, 0), as_json=as_json, every_row=every_row)
+
+
+def _print_latest(source: Source, as_json: bool) -> None:
+    latest = list(islice(source.runs(), _LATEST))
+    if as_json:
+        print(json.dumps({"items": [run.model_dump(mode="json") for run in latest]}, indent=2))
+        return
+    table = report.table("run", "submitted", "suite", "backends", "state", "results")
+    for run in latest:
+        table.add_row(
+            run.id,
+            f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
+            Text(run.suite),
+            ", ".join(backend.name for backend in run.backends),
+            run.conclusion or run.status,
+            report.tally(run.counts),
+        )
+    report.terminal().print(table if latest else "There are no runs yet. `lockstep run PATH` makes one.")
+
+
+def _save(source: Source, result: Result, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for role, records, fetch in (
+            ("input", result.inputs, source.input),
+            ("output", result.outputs, source.output),
+        ):
+            for index, record in enumerate(records):
+                if record.kept:
+                    (folder / f"{role}-{index}.npy").write_bytes(to_npy(fetch(result.id, index)))
+    except OSError as error:
+        raise Invalid(f"--save: {error.filename}: {error.strerror}") from None

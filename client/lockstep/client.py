@@ -1,0 +1,146 @@
+"""A Lockstep server, from Python."""
+
+import math
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+from urllib.parse import quote
+
+from lockstep.transport import Transport
+from lockstep_schemas.backend import Backend, BackendList
+from lockstep_schemas.case import Case
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.npy import DTYPE_HEADER, from_npy
+from lockstep_schemas.refusals import Invalid
+from lockstep_schemas.result import Result, ResultPage, ResultSummary, Verdict
+from lockstep_schemas.run import Conclusion, Run, RunPage, Status, run_request
+
+_POLL_SECONDS = 25
+"""Shorter than proxies commonly let a request sit idle."""
+
+
+class Client:
+    """`server` and `token` default to `LOCKSTEP_SERVER` and `LOCKSTEP_TOKEN`. Failures are `LockstepError`s."""
+
+    def __init__(self, server: str | None = None, token: str | None = None) -> None:
+        server = server or os.environ.get("LOCKSTEP_SERVER")
+        if not server:
+            raise Invalid("name a server, or set LOCKSTEP_SERVER; `lockstep serve` starts one")
+        self._transport = Transport(server, token or os.environ.get("LOCKSTEP_TOKEN"))
+
+    def submit(
+        self,
+        cases: Iterable[Case | Mapping[str, Any]],
+        backends: Iterable[str] = ("cpu",),
+        *,
+        suite: str = "default",
+        labels: Mapping[str, str] | None = None,
+        deadline: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        """Starts a run. A case's tensors may be NumPy arrays. A retry never makes a second run."""
+        request = run_request(
+            {
+                "cases": list(cases),
+                "backends": _listed(backends),
+                "suite": suite,
+                "labels": labels or {},
+                "deadline": deadline,
+            }
+        )
+        headers = {
+            "Content-Type": "application/json",
+            "Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex),
+        }
+        body = request.model_dump_json(exclude_unset=True)
+        return self._transport.fetch(Run, "POST", "/v1/runs", content=body, headers=headers)
+
+    def run(self, run_id: str) -> Run:
+        return self.wait(run_id, timeout=0)
+
+    def wait(self, run_id: str, timeout: float | None = None) -> Run:
+        """The run once it has finished, or as it stands after `timeout` seconds."""
+        until = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            seconds = max(0, min(until - time.monotonic(), _POLL_SECONDS))
+            run = self._transport.fetch(Run, "GET", _run_path(run_id), params={"wait": f"{seconds:.3f}"})
+            if run.status == "finished" or time.monotonic() >= until:
+                return run
+
+    def cancel(self, run_id: str) -> Run:
+        return self._transport.fetch(Run, "POST", f"{_run_path(run_id)}/cancel")
+
+    def runs(
+        self,
+        *,
+        suite: str | None = None,
+        status: Status | None = None,
+        conclusion: Conclusion | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Iterator[Run]:
+        """The runs that match, the newest first."""
+        pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
+        return self._pages(RunPage, "/v1/runs", suite=suite, status=status, conclusion=conclusion, label=pairs)
+
+    def results(
+        self,
+        run_id: str,
+        *,
+        verdicts: Iterable[Verdict | str] = (),
+        backends: Iterable[str] = (),
+        case: str | None = None,
+    ) -> Iterator[ResultSummary]:
+        """A run's results so far, in the order in which they came in. `case` is a part of a name."""
+        path = f"{_run_path(run_id)}/results"
+        return self._pages(ResultPage, path, verdict=_listed(verdicts), backend=_listed(backends), case=case)
+
+    def result(self, result_id: int) -> Result:
+        return self._transport.fetch(Result, "GET", f"/v1/results/{result_id:d}")
+
+    def input(self, result_id: int, index: int) -> Array:
+        """What the backend was given, bit for bit."""
+        return self._tensor(f"/v1/results/{result_id:d}/inputs/{index:d}.npy")
+
+    def output(self, result_id: int, index: int) -> Array:
+        """What the backend computed, bit for bit."""
+        return self._tensor(f"/v1/results/{result_id:d}/outputs/{index:d}.npy")
+
+    def backends(self) -> list[Backend]:
+        return self._transport.fetch(BackendList, "GET", "/v1/backends").items
+
+    def retire(self, backend: str) -> None:
+        """No new run may name `backend`, and its waiting jobs end as `unavailable`. It must have no live worker."""
+        self._transport.request("DELETE", f"/v1/backends/{quote(backend, safe='')}")
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tensor(self, path: str) -> Array:
+        response = self._transport.request("GET", path)
+        return from_npy(response.content, response.headers[DTYPE_HEADER]).array()
+
+    def _pages(self, model: type[RunPage | ResultPage], path: str, **filters: Any) -> Iterator[Any]:
+        parameters = {name: value for name, value in filters.items() if value}
+        while True:
+            page = self._transport.fetch(model, "GET", path, params=parameters)
+            yield from page.items
+            if page.next is None:
+                return
+            parameters["cursor"] = page.next
+
+
+def _run_path(run_id: str) -> str:
+    return f"/v1/runs/{quote(run_id, safe='')}"
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    """One name is a list of one, not of its letters."""
+    return [str(names)] if isinstance(names, str) else list(map(str, names))

@@ -1,0 +1,80 @@
+"""HTTP to a Lockstep server: retries, and its problem documents as exceptions."""
+
+import time
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from lockstep_schemas import refusals
+from lockstep_schemas.refusals import Invalid, LockstepError, Problem, Unreachable
+
+M = TypeVar("M", bound=BaseModel)
+
+_ERRORS = {
+    error.status: error
+    for error in (Invalid, refusals.TooLarge, refusals.NotFound, refusals.Conflict, refusals.Unauthorized)
+}
+_FIRST_CONTACT_SECONDS = 1
+"""A server that has never answered is more likely mistyped than restarting."""
+_OUTAGE_SECONDS = 60
+_ANSWER_SECONDS = 600
+
+
+class Transport:
+    """Every request that goes through here is safe to repeat."""
+
+    def __init__(self, server: str, token: str | None) -> None:
+        if not server.startswith(("http://", "https://")):
+            raise Invalid(f"the server must be a URL that begins with http:// or https://, not {server!r}")
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise Invalid("the token has characters that no token has")
+        try:
+            self._http = httpx.Client(
+                base_url=server,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(_ANSWER_SECONDS, connect=10),
+            )
+        except httpx.InvalidURL as error:
+            raise Invalid(f"the server's URL is malformed: {error}") from None
+        self._server = self._http.base_url.copy_with(userinfo=b"")
+        self._patience = _FIRST_CONTACT_SECONDS
+
+    def fetch(self, model: type[M], method: str, path: str, **options: Any) -> M:
+        response = self.request(method, path, **options)
+        try:
+            return model.model_validate_json(response.content)
+        except ValidationError:
+            raise LockstepError(f"{self._server} answered, but not as this version of Lockstep does") from None
+
+    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        give_up, pause = None, 0.25
+        while True:
+            try:
+                return self._once(method, path, **options)
+            except Unreachable:
+                give_up = give_up or time.monotonic() + self._patience
+                if time.monotonic() + pause > give_up:
+                    raise
+                time.sleep(pause)
+                pause = min(pause * 2, 5)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _once(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, path, **options)
+        except httpx.RequestError as error:
+            raise Unreachable(f"cannot reach {self._server}: {error}") from error
+        self._patience = _OUTAGE_SECONDS
+        if response.is_success:
+            return response
+        try:
+            detail = Problem.model_validate_json(response.content).detail
+        except ValidationError:
+            detail = f"{self._server} answered {response.status_code} {response.reason_phrase}"
+        if response.status_code in (502, 503, 504):
+            raise Unreachable(detail)
+        raise _ERRORS.get(response.status_code, LockstepError)(detail)

@@ -1,0 +1,11 @@
+# The API, the migrations and a CPU worker. With EXTRAS=[cuda] or [tpu], a worker for that platform:
+# their libraries come as wheels, and only the kernel driver is the host's.
+FROM python:3.12-slim
+
+ARG EXTRAS=
+RUN --mount=type=bind,target=/source \
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS}" \
+    && useradd --create-home lockstep
+
+USER lockstep
+CMD ["lockstep", "--help"]

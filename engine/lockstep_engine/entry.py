@@ -1,0 +1,125 @@
+"""The entry function: finding it, and changing what it takes and returns."""
+
+from collections.abc import Sequence
+
+from lockstep_engine import mlir
+from lockstep_engine.refusal import Refusal
+from lockstep_engine.xla import ir
+
+
+def functions(module: ir.Module) -> dict[str | None, ir.Operation]:
+    """The functions that have a body, by name."""
+    return {
+        mlir.text_attribute(op, "sym_name"): op
+        for op in mlir.children(module.operation)
+        if op.name == "func.func" and len(op.regions[0].blocks)
+    }
+
+
+def find_entry(module: ir.Module) -> ir.Operation:
+    """`@main`, or else the only function, which is renamed since XLA compiles nothing else."""
+    by_name = functions(module)
+    if "main" not in by_name and len(by_name) != 1:
+        found = ", ".join(f"@{name}" for name in by_name) or "no function"
+        raise Refusal(f"the module needs a function @main, or just one function; it has {found}")
+    entry = by_name["main"] if "main" in by_name else next(iter(by_name.values()))
+    entry.attributes["sym_name"] = ir.StringAttr.get("main")
+    entry.attributes["sym_visibility"] = ir.StringAttr.get("public")
+    if returning(entry).name not in ("func.return", "stablehlo.return"):
+        raise Refusal("the entry function must be one block that ends in a return")
+    return entry
+
+
+def returning(function: ir.Operation) -> ir.Operation:
+    operations = mlir.body(function).operations
+    return operations[len(operations) - 1].operation
+
+
+def result_names(entry: ir.Operation) -> list[str | None]:
+    """The names that JAX gives results, such as `result['loss']`."""
+    return [
+        (each["jax.result_info"].value or None) if "jax.result_info" in each else None
+        for each in _attributes(entry, "res_attrs", len(returning(entry).operands))
+    ]
+
+
+def add_parameter(entry: ir.Operation, type_: ir.Type) -> ir.Value:
+    block = mlir.body(entry)
+    _retype(entry, [*_attributes(entry, "arg_attrs", len(block.arguments)), {}], type_)
+    return block.add_argument(type_, ir.Location.unknown())
+
+
+def set_results(entry: ir.Operation, values: Sequence[ir.Value]) -> None:
+    """Makes `entry` return `values`. One that it returned already keeps its name, layout and sharding."""
+    old = returning(entry)
+    unclaimed = list(zip(old.operands, _attributes(entry, "res_attrs", len(old.operands)), strict=True))
+    attributes = []
+    for value in values:
+        index = next((i for i, (returned, _) in enumerate(unclaimed) if returned == value), None)
+        attributes.append({} if index is None else unclaimed.pop(index)[1])
+    ir.Operation.create("func.return", operands=list(values), ip=ir.InsertionPoint(old))
+    old.erase()
+    _store(entry, "res_attrs", attributes)
+    _store_type(entry, [argument.type for argument in mlir.body(entry).arguments])
+
+
+def flatten_tuples(entry: ir.Operation) -> None:
+    """Replaces each tuple parameter and result by its leaves, in order, as converting HLO does."""
+    block = mlir.body(entry)
+    old = list(zip(block.arguments, _attributes(entry, "arg_attrs", len(block.arguments)), strict=True))
+    if any(isinstance(argument.type, ir.TupleType) for argument, _ in old):
+        attributes = []
+        with ir.InsertionPoint.at_block_begin(block):
+            for argument, own in old:
+                before = len(block.arguments)
+                argument.replace_all_uses_with(_gathered(block, argument.type))
+                attributes += [{} if isinstance(argument.type, ir.TupleType) else own] * (len(block.arguments) - before)
+        for _ in old:
+            block.erase_argument(0)
+        _retype(entry, attributes)
+    results = list(returning(entry).operands)
+    if any(isinstance(value.type, ir.TupleType) for value in results):
+        with ir.InsertionPoint(returning(entry)):
+            leaves = [leaf for value in results for leaf in _leaves(value)]
+        set_results(entry, leaves)
+
+
+def _members(tuple_type: ir.TupleType) -> list[ir.Type]:
+    return [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
+
+
+def _gathered(block: ir.Block, type_: ir.Type) -> ir.Value:
+    if not isinstance(type_, ir.TupleType):
+        return block.add_argument(type_, ir.Location.unknown())
+    members = [_gathered(block, member) for member in _members(type_)]
+    return ir.Operation.create("stablehlo.tuple", [type_], members).result
+
+
+def _leaves(value: ir.Value) -> list[ir.Value]:
+    if not isinstance(value.type, ir.TupleType):
+        return [value]
+    leaves = []
+    for index, member in enumerate(_members(value.type)):
+        attributes = {"index": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), index)}
+        leaves += _leaves(ir.Operation.create("stablehlo.get_tuple_element", [member], [value], attributes).result)
+    return leaves
+
+
+def _attributes(entry: ir.Operation, name: str, count: int) -> list[dict[str, ir.Attribute]]:
+    if name not in entry.attributes:
+        return [{} for _ in range(count)]
+    return [{each.name: each.attr for each in ir.DictAttr(own)} for own in entry.attributes[name]]
+
+
+def _retype(entry: ir.Operation, attributes: list[dict[str, ir.Attribute]], *added: ir.Type) -> None:
+    _store(entry, "arg_attrs", attributes)
+    _store_type(entry, [*(argument.type for argument in mlir.body(entry).arguments), *added])
+
+
+def _store(entry: ir.Operation, name: str, attributes: list[dict[str, ir.Attribute]]) -> None:
+    entry.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in attributes])
+
+
+def _store_type(entry: ir.Operation, parameters: list[ir.Type]) -> None:
+    results = [value.type for value in returning(entry).operands]
+    entry.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(parameters, results))

@@ -1,0 +1,182 @@
+"""Turns a self-checking test inside out: its inputs become arguments, and what it checks becomes results.
+
+Left as constants, the inputs are folded on the host and no kernel runs. Left inside, the checks would be
+judged by the backend under test.
+"""
+
+from dataclasses import dataclass
+
+from lockstep_engine import mlir, xla
+from lockstep_engine.entry import add_parameter, functions, returning, set_results
+from lockstep_engine.refusal import Refusal, Unsupported
+from lockstep_engine.xla import ir
+from lockstep_schemas.comparison import Rule
+from lockstep_schemas.dtypes import Array
+
+CHECK_RULES = {
+    "check.expect_eq": Rule(source="check"),
+    "check.expect_almost_eq": Rule(source="check", abs=1e-3),
+    "check.expect_close": Rule(source="check", ulp=3),
+    "check.eq": Rule(source="check", abs=1e-4),
+}
+
+_STATIC_OPERANDS_FROM = {
+    "stablehlo.dynamic_broadcast_in_dim": 1,
+    "stablehlo.dynamic_conv": 2,
+    "stablehlo.dynamic_gather": 2,
+    "stablehlo.dynamic_iota": 0,
+    "stablehlo.dynamic_pad": 2,
+    "stablehlo.dynamic_reshape": 1,
+    "stablehlo.real_dynamic_slice": 1,
+    "stablehlo.rng": 2,
+}
+"""The ops whose operands, from this index on, are shapes that XLA must know when it compiles."""
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    rule: Rule
+    output: int
+    """The result that holds the checked value."""
+    expected: Array | int
+    """The constant that it must equal, or another result where the module computes both sides."""
+
+
+def lift(module: ir.Module, entry: ir.Operation) -> tuple[list[Array], list[Check]]:
+    """Rewrites a module that has check calls. Returns the values of the added parameters, and the checks."""
+    if not _check_calls(module.operation):
+        return [], []
+    inputs = _lift_calls_of_inputs(module, entry)
+    computes_its_inputs = not inputs and "inputs" in functions(module)
+    if computes_its_inputs or any(call.parent != entry for call in _check_calls(module.operation)):
+        xla.run_passes(module, "inline{default-pipeline=}")
+    for call in _check_calls(module.operation):
+        if call.parent != entry:
+            raise Unsupported(
+                f"{mlir.call_target(call)} stands in a loop, a branch or a function that @main does not call, "
+                "where it cannot be judged outside the backend",
+                mlir.line_of(call.location),
+            )
+    checks = _lift_checks(module, entry)
+    _erase_unused_constants(module, entry)
+    inputs = inputs or _lift_constants(module, entry)
+    xla.run_passes(module, "symbol-dce")
+    return inputs, checks
+
+
+def own_results(entry: ir.Operation) -> list[ir.Value]:
+    """What the entry returns, but for the true or false of `check.eq`: the verdict says that now."""
+    return [value for value in returning(entry).operands if not _is_check(mlir.producer(value))]
+
+
+def _is_check(op: ir.Operation | None) -> bool:
+    return op is not None and (mlir.call_target(op) or "").startswith("check.")
+
+
+def _check_calls(op: ir.Operation) -> list[ir.Operation]:
+    return list(filter(_is_check, mlir.walk(op)))
+
+
+def _constant_behind(module: ir.Module, value: ir.Value) -> ir.Operation | None:
+    """The constant that `value` is, here or as returned by a function like upstream's `@expected`."""
+    op = mlir.producer(value)
+    if op is not None and op.name == "func.call":
+        callee = functions(module).get(mlir.text_attribute(op, "callee"))
+        if callee is None or not all(map(mlir.is_plain_constant, mlir.children(callee)[:-1])):
+            return None
+        op = mlir.producer(returning(callee).operands[value.result_number])
+    return op if mlir.is_plain_constant(op) else None
+
+
+def _as_parameter(entry: ir.Operation, value: ir.Value, constant: ir.Operation) -> Array:
+    value.replace_all_uses_with(add_parameter(entry, value.type))
+    return mlir.constant_value(constant)
+
+
+def _lift_calls_of_inputs(module: ir.Module, entry: ir.Operation) -> list[Array]:
+    """Upstream's tests get their inputs from `@inputs`. Their other constants are part of the program."""
+    return [
+        _as_parameter(entry, value, constant)
+        for op in mlir.children(entry)
+        if op.name == "func.call" and mlir.text_attribute(op, "callee") == "inputs"
+        for value in op.results
+        if (constant := _constant_behind(module, value)) is not None
+    ]
+
+
+def _lift_constants(module: ir.Module, entry: ir.Operation) -> list[Array]:
+    """A test that does not say which constants are its inputs: all of the entry's are, but for shapes."""
+    shapes = _shape_sources(entry)
+    inputs = [
+        _as_parameter(entry, value, constant)
+        for op in mlir.children(entry)
+        if op not in shapes
+        for value in op.results
+        if (constant := _constant_behind(module, value)) is not None
+    ]
+    _erase_unused_constants(module, entry)
+    return inputs
+
+
+def _shape_sources(entry: ir.Operation) -> set[ir.Operation]:
+    pending = [
+        operand
+        for op in mlir.walk(entry)
+        if op.name in _STATIC_OPERANDS_FROM
+        for operand in list(op.operands)[_STATIC_OPERANDS_FROM[op.name] :]
+    ]
+    sources = set()
+    while pending:
+        op = mlir.producer(pending.pop())
+        if op is not None and op not in sources and op.name != "stablehlo.get_dimension_size":
+            sources.add(op)
+            pending += op.operands
+    return sources
+
+
+def _lift_checks(module: ir.Module, entry: ir.Operation) -> list[Check]:
+    calls = _check_calls(entry)
+    results = own_results(entry)
+
+    def returned(value: ir.Value) -> int:
+        if value not in results:
+            results.append(value)
+        return results.index(value)
+
+    checks = []
+    for call in calls:
+        target, line = str(mlir.call_target(call)), mlir.line_of(call.location)
+        if target not in CHECK_RULES:
+            raise Unsupported(f"{target} is not a check; there are {', '.join(CHECK_RULES)}", line)
+        if len(call.operands) != 2:
+            raise Refusal(f"{target} takes two operands: the actual value and the expected one", line)
+        actual, expected = call.operands
+        if _constant_behind(module, expected) is None and _constant_behind(module, actual) is not None:
+            actual, expected = expected, actual
+        constant = _constant_behind(module, expected)
+        checks.append(
+            Check(
+                subject=f"{target} at line {line}" if line else target,
+                rule=CHECK_RULES[target],
+                output=returned(actual),
+                expected=returned(expected) if constant is None else mlir.constant_value(constant),
+            )
+        )
+    set_results(entry, results)
+    for call in reversed(calls):
+        if any(list(value.uses) for value in call.results):
+            raise Unsupported(
+                f"the module computes with the answer of {mlir.call_target(call)}, which is judged afterwards",
+                mlir.line_of(call.location),
+            )
+        call.erase()
+    return checks
+
+
+def _erase_unused_constants(module: ir.Module, entry: ir.Operation) -> None:
+    """So that the backend never sees the expected values, and they are not taken for inputs."""
+    for op in mlir.children(entry):
+        values = list(op.results)
+        if values and all(not list(v.uses) and _constant_behind(module, v) is not None for v in values):
+            op.erase()

@@ -1,0 +1,54 @@
+"""What a supervisor and its runner say to each other. It is JSON, never pickle: a runner is not trusted."""
+
+import socket
+import struct
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.case import Variant
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.result import Outcome, Stage
+
+_NUMBER = struct.Struct("<Q")
+
+
+class Job(BaseModel):
+    case: Variant
+    limits: Limits
+
+
+class Reply(BaseModel):
+    """One of these is set."""
+
+    ready: Fingerprint | None = None
+    unable: str | None = None
+    """Why the runner could not open its device."""
+    stage: Stage | None = None
+    outcome: Outcome | None = None
+
+
+def send(channel: socket.socket, message: BaseModel, blobs: Sequence[bytes] = ()) -> None:
+    frames = [message.model_dump_json().encode(), *blobs]
+    channel.sendall(b"".join(map(_NUMBER.pack, [len(frames), *map(len, frames)])))
+    for frame in frames:
+        channel.sendall(frame)
+
+
+def receive(channel: socket.socket) -> tuple[bytes, list[bytes]]:
+    """A message's JSON and its blobs. Raises `EOFError` once the other side is gone."""
+    (count,) = _NUMBER.unpack(_read(channel, _NUMBER.size))
+    sizes = [size for (size,) in _NUMBER.iter_unpack(_read(channel, count * _NUMBER.size))]
+    message, *blobs = (_read(channel, size) for size in sizes)
+    return message, blobs
+
+
+def _read(channel: socket.socket, size: int) -> bytes:
+    pieces = []
+    while size:
+        if not (piece := channel.recv(min(size, 2**20))):
+            raise EOFError
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)

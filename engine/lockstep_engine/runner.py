@@ -1,0 +1,69 @@
+"""The runner process: opens one backend's device, then judges the jobs that its supervisor sends.
+
+`python -m lockstep_engine.runner BACKEND SOCKET_FD`, with a pipe from the supervisor as standard input.
+"""
+
+import fcntl
+import hashlib
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from lockstep_engine import host, xla
+from lockstep_engine.backends import BuiltIn, built_in
+from lockstep_engine.judge import judge
+from lockstep_engine.protocol import Job, Reply, receive, send
+from lockstep_schemas.backend import Fingerprint
+
+_FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
+
+
+def serve(backend: BuiltIn, channel: socket.socket) -> None:
+    try:
+        device = xla.Device(backend.platform)
+    except Exception as error:  # Plugins fail in their own ways, and each means the same to a supervisor.
+        send(channel, Reply(unable=str(error) or f"jax found no {backend.platform} device"))
+        return
+    send(channel, Reply(ready=fingerprint(backend, device)))
+    while True:
+        job = Job.model_validate_json(receive(channel)[0])
+        outcome, blobs = judge(job, device, backend.platform, lambda stage: send(channel, Reply(stage=stage)))
+        send(channel, Reply(outcome=outcome), blobs)
+
+
+def fingerprint(backend: BuiltIn, device: xla.Device) -> Fingerprint:
+    plugin_digest = None
+    if plugin := backend.plugin_file():
+        with plugin.open("rb") as file:
+            plugin_digest = hashlib.file_digest(file, "sha256").hexdigest()
+    flags = {name: value for name in _FLAG_VARIABLES if (value := os.environ.get(name))}
+    return Fingerprint(
+        platform=backend.platform,
+        device=host.processor() if backend.platform == "cpu" else device.kind,
+        jax=xla.JAX_VERSION,
+        jaxlib=xla.JAXLIB_VERSION,
+        driver=", ".join(filter(None, (device.runtime, host.kernel_driver(backend.platform)))),
+        flags=" ".join(value if name == "XLA_FLAGS" else f"{name}={value}" for name, value in flags.items()),
+        plugin_digest=plugin_digest,
+    )
+
+
+def _be_expendable() -> None:
+    # When the supervisor's end of the pipe closes, however it died, the kernel kills this process, even in
+    # an endless loop that holds the GIL.
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # If the host runs out of memory, this process goes first, not its worker.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    _be_expendable()
+    with suppress(EOFError, BrokenPipeError):
+        serve(built_in(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

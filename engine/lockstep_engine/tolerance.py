@@ -1,0 +1,58 @@
+"""The bounds that an output is held to when its case names none."""
+
+import numpy as np
+
+from lockstep_engine import mlir
+from lockstep_engine.xla import ir
+from lockstep_schemas.comparison import Rule
+from lockstep_schemas.dtypes import Array, TensorType
+
+RELATIVE = {"f64": 1e-10, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
+"""Narrower floats get one ULP."""
+RELATIVE_AFTER_MATMUL = {"cuda": 1e-2, "rocm": 1e-2, "tpu": 4e-2}
+"""For f32, where the hardware rounds a matmul's operands to TF32 or bf16. The figures are from simulation."""
+
+_MATMULS = ("dot", "dot_general", "convolution", "dynamic_conv")
+
+
+def f32_bound(module: ir.Module, platform: str) -> float:
+    """The relative bound for this module's f32 outputs on this platform."""
+    if platform in RELATIVE_AFTER_MATMUL and any(map(_is_default_f32_matmul, mlir.walk(module.operation))):
+        return RELATIVE_AFTER_MATMUL[platform]
+    return RELATIVE["f32"]
+
+
+def default_rule(expected: Array, f32: float = RELATIVE["f32"]) -> Rule:
+    """A relative bound with a floor at the tensor's own scale. A fixed floor would pass every small output."""
+    element = TensorType.of(expected).element
+    if element.kind in ("bool", "integer"):
+        return Rule(source="default")
+    relative = (RELATIVE | {"f32": f32}).get(element.part.name)
+    if relative is None:
+        return Rule(source="default", ulp=1)
+    parts = (expected.real, expected.imag) if element.kind == "complex" else (expected,)
+    return Rule(source="default", rel=relative, rel_floor=[_median_magnitude(part) for part in parts])
+
+
+def _is_default_f32_matmul(op: ir.Operation) -> bool:
+    return (
+        op.name.partition(".")[2] in _MATMULS
+        and any(str(operand.type.element_type) in ("f32", "complex<f32>") for operand in op.operands)
+        and "algorithm" not in op.attributes
+        and not ("precision_config" in op.attributes and _all_high(op.attributes["precision_config"]))
+    )
+
+
+def _all_high(precisions: ir.ArrayAttr) -> bool:
+    return len(precisions) > 0 and all("HIGH" in str(each) for each in precisions)
+
+
+def _median_magnitude(values: Array) -> float:
+    with np.errstate(invalid="ignore"):
+        magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if not magnitudes.size:
+        return 0.0
+    middle = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
+    magnitudes.view(f"u{magnitudes.itemsize}").partition(middle)  # Positive floats sort as their bits do.
+    low, high = map(float, magnitudes[middle])
+    return low + (high - low) / 2  # Their sum can overflow, and an infinite bound passes anything.

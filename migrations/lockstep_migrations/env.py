@@ -1,0 +1,8 @@
+"""Alembic's entry point. It runs inside the transaction of whoever called it."""
+
+from alembic import context
+
+from lockstep_store.tables import metadata
+
+context.configure(connection=context.config.attributes["connection"], target_metadata=metadata, render_as_batch=True)
+context.run_migrations()

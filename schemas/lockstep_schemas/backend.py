@@ -1,0 +1,49 @@
+"""Backends and their workers, as the service reports them."""
+
+from datetime import datetime
+
+from lockstep_schemas.model import Reported
+
+
+class Fingerprint(Reported):
+    """All that is known to decide which bits a worker computes."""
+
+    platform: str
+    device: str
+    """The model of the accelerator or processor."""
+    jax: str
+    jaxlib: str
+    driver: str
+    """The runtime's version, as its PJRT client gives it, and the kernel driver's."""
+    flags: str
+    """`XLA_FLAGS`, and the like, as the runner saw them."""
+    plugin_digest: str | None = None
+    """SHA-256 of the PJRT plugin. The CPU has none: it is part of jaxlib."""
+
+
+class Worker(Reported):
+    id: int
+    host: str
+    pid: int
+    devices: list[int]
+    concurrency: int
+    fingerprint: Fingerprint
+    started_at: datetime
+    seen_at: datetime
+
+
+class Backend(Reported):
+    """A named pool of like workers, with its own queue."""
+
+    name: str
+    platform: str
+    workers: list[Worker]
+    """The live ones."""
+    mixed: bool
+    """The live workers differ in fingerprint, so a verdict may depend on which one took the job."""
+    queued: int
+    running: int
+
+
+class BackendList(Reported):
+    items: list[Backend]

@@ -1,0 +1,144 @@
+"""A case: a module, its inputs, and what is expected of it."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+
+from lockstep_schemas.model import BackendName, Name, Written
+from lockstep_schemas.tensor import Binary, Tensor
+
+GPU_PLATFORMS = ("cuda", "rocm")
+
+
+def _not_a_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Bound = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean)]
+Seconds = Annotated[Bound, Field(gt=0)]
+
+
+class Tolerance(Written):
+    """How far a float may be from the expected one. An element passes if any given bound holds."""
+
+    abs: Bound | None = None
+    rel: Bound | None = None
+    """A fraction of the expected value."""
+    ulp: Annotated[StrictInt, Field(ge=0, lt=2**63)] | None = None
+    """A number of steps between neighbouring floats."""
+    bitwise: StrictBool = False
+    """The bits must be the same, so the two zeros differ."""
+
+    @model_validator(mode="after")
+    def _one_kind_of_bound(self) -> Self:
+        if self.bitwise == any(bound is not None for bound in (self.abs, self.rel, self.ulp)):
+            raise ValueError("give any of abs, rel and ulp, or else bitwise: true")
+        return self
+
+
+class Expect(Written):
+    outputs: list[Tensor] | None = None
+    """One for each result, tuples flattened. A module's own check calls are judged as well."""
+    tolerance: Tolerance | None = None
+    output_tolerances: dict[Name, Tolerance] = {}
+    """By an output's index or name."""
+
+
+class Compile(Written):
+    options: dict[Name, Any] = {}
+    """XLA's debug options, from an allow-list."""
+
+    @field_validator("options")
+    @classmethod
+    def _flags_and_counts(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name, value in options.items():
+            if not isinstance(value, int) or abs(value) >= 2**31:
+                raise ValueError(f"{name} must be true, false or a 32-bit integer")
+        return options
+
+
+class Variant(Written):
+    """The part of a case that may differ from one backend to another."""
+
+    module: str | None = Field(None, repr=False)
+    """HLO or StableHLO text."""
+    module_base64: Binary | None = Field(None, repr=False)
+    """The module's bytes, in place of `module`."""
+    inputs: list[Tensor] | None = None
+    """One for each parameter, tuples flattened."""
+    timeout: Seconds | None = None
+    """Seconds to load, compile, run and compare. By default, the most that the server allows."""
+    compile: Compile = Compile()
+    expect: Expect = Expect()
+
+    @field_validator("module")
+    @classmethod
+    def _whole_characters(cls, module: str | None) -> str | None:
+        (module or "").encode()  # Raises on the half characters that YAML's escapes can write.
+        return module
+
+    @model_validator(mode="after")
+    def _at_most_one_module(self) -> Self:
+        if self.module is not None and self.module_base64 is not None:
+            raise ValueError("give module or module_base64, not both")
+        return self
+
+    @property
+    def source(self) -> bytes | None:
+        """The module, however it was given."""
+        return self.module_base64 if self.module is None else self.module.encode()
+
+
+class Case(Variant):
+    """A module, its inputs, and what is expected of it. Only the module is required."""
+
+    name: Name | None = None
+    """Unique in a run."""
+    only_on: Annotated[list[BackendName], Field(min_length=1)] | None = None
+    """Backends, platforms or `gpu`. Elsewhere the case is skipped."""
+    overrides: dict[BackendName, Variant] = {}
+    """Merged over the rest: a backend's name beats its platform, which beats `gpu`."""
+
+    @model_validator(mode="after")
+    def _has_a_module(self) -> Self:
+        if self.module is None and self.module_base64 is None:
+            raise ValueError("module is required (or module_base64; in a file, module_file)")
+        return self
+
+    def runs_on(self, backend: str, platform: str) -> bool:
+        return self.only_on is None or not set(self.only_on).isdisjoint(_selectors(backend, platform))
+
+    def on(self, backend: str, platform: str) -> Variant:
+        """The case as one backend sees it."""
+        variant = Variant.model_construct(**{field: getattr(self, field) for field in Variant.model_fields})
+        for selector in _selectors(backend, platform):
+            if selector in self.overrides:
+                variant = _merged(variant, self.overrides[selector])
+        return variant
+
+
+def _selectors(backend: str, platform: str) -> list[str]:
+    """The words by which a case may pick a backend, weakest first."""
+    return [*(["gpu"] if platform in GPU_PLATFORMS else []), platform, backend]
+
+
+def _merged(base: Any, override: Any) -> Any:
+    if isinstance(override, dict):
+        return base | override
+    # A tolerance is replaced whole: any bound may hold, so one left over would loosen the new one.
+    if not isinstance(override, Variant | Compile | Expect):
+        return override
+    changes = {key: _merged(getattr(base, key), getattr(override, key)) for key in override.model_fields_set}
+    if isinstance(override, Variant):
+        given = override if override.source is not None else base
+        changes |= {"module": given.module, "module_base64": given.module_base64}
+    return base.model_copy(update=changes)

@@ -1,0 +1,70 @@
+"""What was found when one tensor was held against another."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict
+
+from lockstep_schemas.model import Prose, Reported
+
+Magnitude = Annotated[float, BeforeValidator(lambda value: float(value))]
+"""May be infinite, which JSON carries as the text `Infinity`."""
+
+
+class Rule(Reported):
+    """The tolerance that was used. An element passes if any bound holds; with none, it must be equal."""
+
+    source: Literal["case", "check", "default"]
+    """Whether the bounds are the case's own, those of the module's check call, or the type's default."""
+    abs: float | None = None
+    rel: float | None = None
+    ulp: int | None = None
+    bitwise: bool = False
+    rel_floor: list[float] | None = None
+    """`rel` applies to the expected magnitude or to this, whichever is larger. One for each complex part."""
+
+    def __str__(self) -> str:
+        bounds = [f"{name} {bound:g}" for name in ("abs", "rel", "ulp") if (bound := getattr(self, name)) is not None]
+        return "bitwise" if self.bitwise else " or ".join(bounds) or "exact"
+
+
+class Difference(Reported):
+    """One element that is out of bounds. Values are text, since JSON has no NaN and no 64-bit integers."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    index: list[int]
+    actual: str
+    expected: str
+    abs: Magnitude | None
+    """None where a NaN or an infinity leaves no distance to measure."""
+    rel: Magnitude | None
+    ulp: int | None
+
+
+class Tally(Reported):
+    actual: int = 0
+    expected: int = 0
+
+
+class Comparison(Reported):
+    """The largest errors are over all elements that are finite on both sides, in bounds or not."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    subject: Prose
+    """`output 0`, or the check call and its line."""
+    output: int
+    """The index, among the result's outputs, of the tensor that was judged."""
+    passed: bool
+    actual_type: str
+    expected_type: str
+    tolerance: Rule
+    elements: int = 0
+    differing: int = 0
+    max_abs: Magnitude = 0
+    max_rel: Magnitude = 0
+    max_ulp: int | None = None
+    nans: Tally = Tally()
+    infinities: Tally = Tally()
+    worst: list[Difference] = []
+    """Up to five elements that are out of bounds, the worst first."""

@@ -1,0 +1,196 @@
+"""One file's bytes to cases. The files that it names are asked of the caller, so a server opens no path."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pydantic_core
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.model import Written
+from lockstep_schemas.npy import from_npy
+from lockstep_schemas.refusals import Invalid, Location, field_path, validated
+
+Read = Callable[[str], bytes]
+"""The bytes of a file, by its path. Raises `Invalid` with the reason if there are none."""
+
+CASE_SUFFIXES = (".case.yaml", ".case.yml", ".case.json")
+MODULE_SUFFIXES = (".hlo", ".hlotxt", ".mlir", ".stablehlo")
+
+_PART_RULE = re.compile(r"^// -----[ \t]*$", re.MULTILINE)
+_CODE_LINE = re.compile(r"^[ \t]*(?!//)\S", re.MULTILINE)
+_VALUE_BYTES = 16
+"""What each value of a YAML file counts against the request's limit, once its aliases are expanded."""
+
+
+class TensorFile(Written):
+    """A tensor in a `.npy` file."""
+
+    file: str
+    """Relative to the case file."""
+    dtype: str | None = None
+    """Needed for bf16 and the narrower types, which NumPy saves as raw bytes."""
+
+
+def holds_cases(path: str) -> bool:
+    """Whether a file that the user named is read as cases, or else as a bare module."""
+    return path.lower().endswith((".yaml", ".yml", ".json"))
+
+
+def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
+    """The cases of a case file or of a bare module file, named after `path` unless they name themselves."""
+    data = read(path)
+    if holds_cases(path):
+        entries = _entries(path, _text(path, data), limits)
+    else:
+        limits.enforce("module_bytes", len(data), f"{path}: module")
+        entries = [{"module": part} for part in _parts(_text(path, data))]
+
+    def beside(name: str) -> bytes:
+        return read(posixpath.normpath(posixpath.join(posixpath.dirname(path), name)))
+
+    cases = []
+    for number, entry in enumerate(entries, 1):
+        name = path if len(entries) == 1 else f"{path}#{number}"
+        title = name
+        if isinstance(entry, dict):
+            if entry.get("name") is not None:
+                title = f"{path}: case {entry['name']!r}"
+            entry = _with_files(entry, beside, partial(_place, title))
+            entry = {**entry, "name": name} if entry.get("name") is None else entry
+        cases.append(validated(Case, entry, partial(_place, title)))
+    return cases
+
+
+def _place(title: str, location: Location) -> str:
+    return f"{title}: {field_path(location)}" if location else title
+
+
+def _text(path: str, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise Invalid(f"{path}: is not UTF-8 text ({error.reason} at byte {error.start})") from None
+
+
+def _parts(text: str) -> list[str]:
+    """A file's `// -----` parts. Each keeps its line numbers, so that an error points into the file."""
+    parts, lines_before = [], 0
+    for part in _PART_RULE.split(text):
+        if _CODE_LINE.search(part):
+            parts.append("\n" * lines_before + part)
+        lines_before += part.count("\n")
+    return parts or [text]
+
+
+def _entries(path: str, text: str, limits: Limits) -> list[Any]:
+    try:
+        if path.lower().endswith(".json"):
+            documents = [pydantic_core.from_json(text)]
+        else:
+            documents = list(YAML(typ="safe", pure=True).load_all(text))
+            limits.enforce("request_bytes", _expanded_size(documents, {}), f"{path}, with its aliases expanded,")
+    except MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise Invalid(f"{path}: {line}{error.problem}") from None
+    except RecursionError:
+        raise Invalid(f"{path}: is nested too deeply, or contains itself") from None
+    except (
+        YAMLError,
+        ValueError,
+        TypeError,
+        LookupError,
+    ) as error:  # The last three: a value unlike its tag.
+        raise Invalid(f"{path}: {error}") from None
+    entries = [
+        entry
+        for document in documents
+        if document is not None
+        for entry in (document if isinstance(document, list) else [document])
+    ]
+    if not entries:
+        raise Invalid(f"{path}: has no cases")
+    return entries
+
+
+def _expanded_size(node: object, known: dict[int, int]) -> int:
+    if not isinstance(node, list | tuple | dict):
+        return _VALUE_BYTES + (len(node) if isinstance(node, str | bytes) else 0)
+    if id(node) not in known:
+        children = node.values() if isinstance(node, dict) else node
+        known[id(node)] = _VALUE_BYTES + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
+def _with_files(entry: dict[Any, Any], read: Read, place: Callable[[Location], str]) -> dict[Any, Any]:
+    """A copy of `entry` with `module_file` and `{file: ...}` read in. YAML aliases share the original."""
+
+    def variant(fields: Any, *at: str) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = dict(fields)
+        if "module_file" in fields:
+            fields["module"] = module(fields, (*at, "module_file"))
+        if isinstance(fields.get("inputs"), list):
+            fields["inputs"] = list(tensors(fields["inputs"], *at, "inputs"))
+        if isinstance(expect := fields.get("expect"), dict) and isinstance(expect.get("outputs"), list):
+            fields["expect"] = {
+                **expect,
+                "outputs": list(tensors(expect["outputs"], *at, "expect", "outputs")),
+            }
+        return fields
+
+    def module(fields: dict[Any, Any], at: Location) -> str:
+        name = fields.pop("module_file")
+        if not isinstance(name, str) or "module" in fields:
+            raise Invalid(f"{place(at)}: must be a path, and stands in place of module")
+        try:
+            return _text(name, read(name))
+        except Invalid as error:
+            raise type(error)(f"{place(at)}: {error}") from None
+
+    def tensors(values: list[Any], *at: str) -> Iterator[Any]:
+        for index, value in enumerate(values):
+            if isinstance(value, dict) and "file" in value:
+                where = place((*at, index))
+                source = validated(TensorFile, value, partial(_place, where))
+                try:
+                    value = from_npy(read(source.file), source.dtype)
+                except ValueError as error:
+                    raise Invalid(f"{where}: {source.file}: {error}") from None
+                except Invalid as error:
+                    raise type(error)(f"{where}: {error}") from None
+            yield value
+
+    entry = dict(variant(entry))
+    if isinstance(overrides := entry.get("overrides"), dict):
+        entry["overrides"] = {key: variant(each, "overrides", str(key)) for key, each in overrides.items()}
+    return entry
+
+
+def cases_of(paths: list[str], read: Read, limits: Limits, *, keep: frozenset[str] = frozenset()) -> list[Case]:
+    """The cases of several files, in order. A file that a case names is no case itself, unless in `keep`."""
+    named: set[str] = set()
+
+    def read_and_note(path: str) -> bytes:
+        named.add(path)
+        return read(path)
+
+    by_path = {path: cases_in(path, read_and_note, limits) for path in paths if holds_cases(path)}
+    homes: dict[str | None, str] = {}
+    cases = []
+    for path in paths:
+        if path not in by_path and (path in keep or path not in named):
+            by_path[path] = cases_in(path, read, limits)
+        for case in by_path.get(path, []):
+            if case.name in homes:
+                raise Invalid(f"{path}: case {case.name!r}: name: is taken by a case in {homes[case.name]}")
+            homes[case.name] = path
+            cases.append(case)
+        limits.enforce("cases", len(cases), "the number of cases")
+    return cases

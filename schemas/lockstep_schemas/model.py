@@ -1,0 +1,53 @@
+"""The base of every model that users write, and the kinds of text that they share."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL_BUT_LINES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Written(BaseModel):
+    """A model that people write by hand: a key that we would not act on is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Reported(BaseModel):
+    """A model that the service writes: an older client ignores the keys of a newer server."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, which PostgreSQL can store and a terminal will not obey."""
+    return _CONTROL_BUT_LINES.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def _one_line(text: str) -> str:
+    if _CONTROL.search(text):
+        raise ValueError("must be one line of text, with no control characters")
+    return text
+
+
+def _backend_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", text):
+        raise ValueError(f"{text!r} is not a backend's name, which has letters, digits, '.', '_' and '-'")
+    return text
+
+
+def _digits_as_text(value: object) -> object:
+    """YAML reads `name: 12` and the key of `{1: ...}` as integers, where JSON can only have text."""
+    return str(value) if type(value) is int else value
+
+
+Name = Annotated[
+    str,
+    StringConstraints(min_length=1, max_length=500),
+    AfterValidator(_one_line),
+    BeforeValidator(_digits_as_text),
+]
+BackendName = Annotated[str, StringConstraints(to_lower=True, max_length=63), AfterValidator(_backend_name)]
+Prose = Annotated[str, AfterValidator(printable)]

@@ -1,0 +1,52 @@
+"""Tensors to and from NumPy's `.npy` format, which has no names for bf16 and the narrower types."""
+
+import io
+import math
+
+import numpy as np
+
+from lockstep_schemas.dtypes import Array, element_type
+from lockstep_schemas.tensor import TypedTensor
+
+DTYPE_HEADER = "Lockstep-Dtype"
+"""Names the element type of a `.npy` file that is sent over HTTP."""
+
+
+def to_npy(array: Array) -> bytes:
+    """A type that NumPy lacks is written as raw bytes, which `.view(ml_dtypes.bfloat16)` restores."""
+    if array.dtype.type.__module__ != "numpy":
+        array = array.view(f"V{array.itemsize}")
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def from_npy(data: bytes, dtype: str | None = None) -> TypedTensor:
+    """The tensor in a `.npy` file. `dtype` says what raw bytes are. Raises `ValueError`."""
+    array = _read(data)
+    if array.dtype.kind == "V":
+        if dtype is None:
+            raise ValueError("holds raw bytes, as NumPy saves bf16 and narrower types; name its `dtype`")
+        if element_type(dtype).dtype.itemsize != array.itemsize:
+            raise ValueError(f"has elements of {array.itemsize} bytes, which are not {dtype}")
+        array = array.view(element_type(dtype).dtype)
+    tensor = TypedTensor.of(array)
+    if dtype is not None and element_type(dtype) != tensor.type.element:
+        raise ValueError(f"holds {tensor.dtype}, not {dtype}")
+    return tensor
+
+
+def _read(data: bytes) -> Array:
+    """As `np.load`, which would allocate whatever the header claims before it found the data missing."""
+    stream = io.BytesIO(data)
+    try:
+        first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
+    except Exception as error:  # The header is Python source, and its tokenizer has errors of its own.
+        raise ValueError(f"is not a .npy file: {error}") from None
+    if dtype.hasobject or dtype.names:
+        raise ValueError("holds Python objects or records, not numbers")
+    if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+        raise ValueError(f"does not hold the {list(shape)} elements that its header claims")
+    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if fortran_order else "C")

@@ -1,0 +1,103 @@
+"""A result: one case on one backend."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.model import Prose, Reported
+
+Stage = Literal["load", "compile", "execute"]
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    UNCHECKED = "unchecked"
+    SKIPPED = "skipped"
+    FAIL = "fail"
+    ERROR = "error"
+    UNSUPPORTED = "unsupported"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    UNAVAILABLE = "unavailable"
+    CANCELLED = "cancelled"
+
+    @property
+    def fails_the_run(self) -> bool:
+        return self not in (Verdict.PASS, Verdict.UNCHECKED, Verdict.SKIPPED)
+
+
+class TensorRecord(Reported):
+    """A tensor that went into or came out of the backend."""
+
+    name: Prose | None = None
+    dtype: str
+    shape: list[int]
+    digest: str
+    """SHA-256 of its bytes."""
+    kept: bool
+    """Whether it can be downloaded. One past the limit is judged, and only this record stays."""
+    summary: str | None = None
+    """The range and the NaN count of a tensor that was not kept."""
+
+
+class Finding(Reported):
+    """The gist of what a job found."""
+
+    verdict: Verdict
+    message: Prose = ""
+    stage: Stage | None = None
+    """Where the job was refused, died or ran out of time."""
+    folded: bool = False
+    """The compiler reduced the program to constants, so the verdict says nothing of the backend's kernels."""
+    inputs_digest: str | None = None
+    """The same on two backends if and only if they were given the same bits."""
+    outputs_digest: str | None = None
+    """The same on two backends if and only if they computed the same bits."""
+
+
+class Outcome(Finding):
+    """All that a job found."""
+
+    line: int | None = None
+    """The line of the module that the parser refused."""
+    route: Literal["verbatim", "converted"] | None = None
+    """Whether the compiler was handed the module in its own language, or HLO converted to StableHLO."""
+    lifted: int = 0
+    """How many of a self-checking module's constants became run-time arguments: the last of `inputs`."""
+    reference: Literal["outputs", "checks", "outputs and checks"] | None = None
+    """Where the expected values came from: the case's `expect.outputs`, or the module's check calls."""
+    comparisons: list[Comparison] = []
+    inputs: list[TensorRecord] = []
+    outputs: list[TensorRecord] = []
+    timings: dict[str, float] = {}
+    """Seconds by stage."""
+    fingerprint: Fingerprint | None = None
+    signal: str | None = None
+    stderr: Prose | None = None
+    """The last of what a runner wrote before it died or was stopped."""
+
+
+class ResultSummary(Finding):
+    id: int
+    run: str
+    case: str
+    position: int
+    """The case's place in its run, from 0."""
+    backend: str
+    finished_at: datetime
+
+
+class Result(Outcome, ResultSummary):
+    """One case on one backend, in full."""
+
+    worker: int | None = None
+
+
+class ResultPage(Reported):
+    """Results in the order in which they came in."""
+
+    items: list[ResultSummary]
+    next: str | None
+    """Pass as `?cursor=` for the next page. Null on the last."""

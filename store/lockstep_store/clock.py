@@ -1,0 +1,39 @@
+"""The database's clock. Leases and heartbeats span hosts, whose own clocks differ."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import DateTime, Dialect, Float, TypeDecorator, literal
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC, which SQLite stores without saying so."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class _Now(FunctionElement[datetime]):
+    type = Moment()
+    inherit_cache = True
+
+
+def now(plus_seconds: float = 0) -> _Now:
+    return _Now(literal(float(plus_seconds), Float))
+
+
+@compiles(_Now, "postgresql")
+def _on_postgresql(element: _Now, compiler: SQLCompiler, **options: Any) -> str:
+    return f"(statement_timestamp() + make_interval(secs => {compiler.process(element.clauses, **options)}))"
+
+
+@compiles(_Now, "sqlite")
+def _on_sqlite(element: _Now, compiler: SQLCompiler, **options: Any) -> str:
+    offset = f"printf('%.3f seconds', {compiler.process(element.clauses, **options)})"
+    return f"strftime('%Y-%m-%d %H:%M:%f000', 'now', {offset})"

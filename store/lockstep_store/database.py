@@ -1,0 +1,100 @@
+"""Connections and transactions, on PostgreSQL or on SQLite."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from sqlalchemy import URL, Connection, Table, Text, column, create_engine, event, exc, inspect, make_url, select, table
+from sqlalchemy.dialects import postgresql, sqlite
+
+from lockstep_schemas.refusals import Conflict, Invalid, Unreachable
+from lockstep_store.tables import SCHEMA_VERSION
+
+
+class Store:
+    def __init__(self, url: URL, **connect_args: Any) -> None:
+        # A worker's threads each hold a connection for a moment, and a large host has many threads.
+        self.engine = create_engine(url, connect_args=connect_args, pool_pre_ping=True, max_overflow=20)
+        self.embedded = url.get_backend_name() == "sqlite"
+
+    @classmethod
+    def on_postgresql(cls, url: str) -> Self:
+        try:
+            parsed = make_url(url)
+        except (exc.ArgumentError, ValueError):
+            parsed = None
+        if parsed is None or parsed.get_backend_name() not in ("postgresql", "postgres"):
+            raise Invalid("the database URL must look like postgresql://USER:PASSWORD@HOST/DATABASE")
+        return cls(parsed.set(drivername="postgresql+psycopg"), connect_timeout=5)
+
+    @classmethod
+    def in_folder(cls, home: Path) -> Self:
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            with (home / "lockstep.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait its turn to change the journal mode.
+                first = sqlite3.connect(home / "lockstep.db", timeout=60)
+                first.execute("PRAGMA journal_mode = WAL")
+                first.close()
+        except (OSError, sqlite3.Error) as error:
+            raise Unreachable(f"cannot keep a database in {home} (LOCKSTEP_HOME): {error}") from None
+        # With no isolation level the driver starts no transaction of its own, and `_transaction` can.
+        store = cls(URL.create("sqlite", database=str(home / "lockstep.db")), timeout=60, isolation_level=None)
+        event.listen(store.engine, "connect", _configure_sqlite)
+        return store
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """A transaction that sees one moment, so that a run's status and its counts agree."""
+        with self._transaction("BEGIN", isolation_level="REPEATABLE READ") as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction. On SQLite it takes the one write lock at once, in place of locks on rows."""
+        with self._transaction("BEGIN IMMEDIATE") as connection:
+            yield connection
+
+    @contextmanager
+    def _transaction(self, begin_sqlite: str, **postgresql_options: Any) -> Iterator[Connection]:
+        try:
+            with self.engine.connect() as connection:
+                if self.embedded:
+                    connection.exec_driver_sql(begin_sqlite)
+                elif postgresql_options:
+                    connection.execution_options(**postgresql_options)
+                yield connection
+                connection.commit()
+        except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
+            reason = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise Unreachable(f"the database is unavailable: {reason}") from error
+
+    def schema_version(self) -> str | None:
+        with self.read() as connection:
+            if not inspect(connection).has_table("alembic_version"):
+                return None
+            return connection.scalar(select(column("version_num", Text)).select_from(table("alembic_version")))
+
+    def require_current_schema(self) -> None:
+        found = self.schema_version()
+        if found != SCHEMA_VERSION:
+            advice = "upgrade Lockstep here" if found and found > SCHEMA_VERSION else "run `lockstep migrate`"
+            raise Conflict(
+                f"the database has schema version {found or 'none'}, and this Lockstep needs {SCHEMA_VERSION}: {advice}"
+            )
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def upsert(connection: Connection, into: Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that can say what to do on a conflict."""
+    return sqlite.insert(into) if connection.dialect.name == "sqlite" else postgresql.insert(into)
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA synchronous = NORMAL")

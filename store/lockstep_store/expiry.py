@@ -1,0 +1,47 @@
+"""What the passing of time does to jobs. Any number of servers may apply it at once."""
+
+from sqlalchemy import exists, func, select, update
+
+from lockstep_schemas.result import Verdict
+from lockstep_store.clock import now
+from lockstep_store.database import Store
+from lockstep_store.endings import end_jobs
+from lockstep_store.fleet import is_live
+from lockstep_store.tables import is_queued, jobs, runs, workers
+
+MOST_ATTEMPTS = 3
+
+
+def expire_leases(store: Store) -> None:
+    """Requeues the jobs of workers that fell silent. A job that keeps silencing them is the likely cause."""
+    expired = jobs.c.lease_until < now()
+    with store.write() as connection:
+        lost = f"its worker died or fell silent on each of {MOST_ATTEMPTS} attempts"
+        end_jobs(connection, expired & (jobs.c.attempts >= MOST_ATTEMPTS), Verdict.CRASH, lost)
+    with store.write() as connection:
+        # It holds no run's lock, so it must not wait for a job that a holder of one is ending.
+        free = select(jobs.c.id).where(expired, jobs.c.attempts < MOST_ATTEMPTS).with_for_update(skip_locked=True)
+        connection.execute(update(jobs).where(jobs.c.id.in_(free)).values(lease_until=None))
+
+
+def expire_deadlines(store: Store) -> None:
+    overdue = select(runs.c.number).where(runs.c.finished_at.is_(None), runs.c.deadline_at < now())
+    with store.write() as connection:
+        end_jobs(connection, jobs.c.run.in_(overdue), Verdict.UNAVAILABLE, "the run's deadline passed")
+
+
+def expire_unserved(store: Store, seconds: float) -> None:
+    """Ends the jobs that have waited `seconds` with no live worker in all that time."""
+    served = select(workers.c.queue).where((workers.c.seen_at > now(-seconds)) | is_live)
+    old = select(runs.c.number).where(runs.c.finished_at.is_(None), runs.c.created_at < now(-seconds))
+    with store.write() as connection:
+        unserved = jobs.c.run.in_(old) & jobs.c.queue.not_in(served) & is_queued
+        end_jobs(connection, unserved, Verdict.UNAVAILABLE, f"its backend had no live worker for {seconds:g} s")
+
+
+def waiting_work(store: Store) -> dict[str, int]:
+    """For each queue that has both jobs and live workers, how many jobs those can run at once."""
+    has_work = exists().where(jobs.c.queue == workers.c.queue, is_queued)
+    slots = select(workers.c.queue, func.sum(workers.c.concurrency)).where(is_live, has_work)
+    with store.read() as connection:
+        return dict(connection.execute(slots.group_by(workers.c.queue)).all())

@@ -1,0 +1,90 @@
+"""A worker's hold on a job. Its statements are built once, since they run for every job."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, delete, select, update
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.result import Outcome
+from lockstep_schemas.tensor import digest
+from lockstep_store import blobs, specs
+from lockstep_store.clock import now
+from lockstep_store.database import Store
+from lockstep_store.endings import lock_run, record, result_row
+from lockstep_store.tables import cases, is_queued, jobs
+
+LEASE_SECONDS = 30
+
+_NEXT = (
+    select(jobs.c.id)
+    .where(jobs.c.queue == bindparam("from_queue"), is_queued)
+    .order_by(jobs.c.rank, jobs.c.id)
+    .limit(1)
+    .with_for_update(skip_locked=True)
+)
+_CLAIM = (
+    update(jobs)
+    .where(jobs.c.id == _NEXT.scalar_subquery())
+    .values(lease_until=now(LEASE_SECONDS), attempts=jobs.c.attempts + 1)
+    .returning(jobs.c.id, jobs.c.attempts, jobs.c.run, jobs.c.position, jobs.c.backend)
+)
+_SPEC = select(cases.c.spec).where(cases.c.run == bindparam("run"), cases.c.position == bindparam("position"))
+# Each claim counts an attempt, so a worker that lost its lease cannot pass for the next holder.
+_HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & ~is_queued
+_RENEW = update(jobs).where(_HELD).values(lease_until=now(LEASE_SECONDS))
+_RELEASE = update(jobs).where(_HELD).values(lease_until=None)
+_TAKE = delete(jobs).where(_HELD)
+
+
+@dataclass(frozen=True)
+class Lease:
+    job: int
+    attempt: int
+    run: int
+    position: int
+    backend: str
+
+    @property
+    def _proof(self) -> dict[str, int]:
+        return {"job": self.job, "attempt": self.attempt}
+
+
+def claim(store: Store, queue: str) -> Lease | None:
+    """The queue's lowest-ranked job, if it has any."""
+    with store.write() as connection:
+        row = connection.execute(_CLAIM, {"from_queue": queue}).one_or_none()
+    return None if row is None else Lease(*row)
+
+
+def case_of(store: Store, lease: Lease) -> Case:
+    with store.read() as connection:
+        spec = connection.execute(_SPEC, {"run": lease.run, "position": lease.position}).scalar_one()
+        data = blobs.get(connection, specs.digests(spec))
+    return specs.unpack(spec, data)
+
+
+def renew(store: Store, lease: Lease) -> bool:
+    """False once the job was cancelled, expired or given to another worker."""
+    with store.write() as connection:
+        return connection.execute(_RENEW, lease._proof).rowcount == 1
+
+
+def release(store: Store, lease: Lease) -> None:
+    """Puts the job back in its place in the queue."""
+    with store.write() as connection:
+        connection.execute(_RELEASE, lease._proof)
+
+
+def finish(store: Store, lease: Lease, worker: int, outcome: Outcome, tensors: Iterable[bytes] = ()) -> bool:
+    """Stores the job's result, if the lease is still held."""
+    row = result_row(outcome, position=lease.position, backend=lease.backend, worker=worker)
+    data = {digest(each): each for each in tensors}
+    with store.write() as connection:
+        blobs.put(connection, data)  # Before the lock, which the run's other jobs wait for.
+        lock_run(connection, lease.run)
+        if connection.execute(_TAKE, lease._proof).rowcount == 0:
+            connection.rollback()
+            return False
+        record(connection, lease.run, [row])
+    return True

@@ -1,0 +1,70 @@
+"""Reading results and their tensors."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from sqlalchemy import select
+
+from lockstep_schemas.refusals import NotFound
+from lockstep_schemas.result import Finding, Result, ResultPage, ResultSummary, Verdict
+from lockstep_schemas.tensor import TypedTensor
+from lockstep_store import blobs
+from lockstep_store.database import Store
+from lockstep_store.paging import page
+from lockstep_store.runs import run_row
+from lockstep_store.tables import cases, results, runs
+
+_SUMMARIES = select(
+    *results.c[("id", "position", "backend", "finished_at", *Finding.model_fields)],
+    runs.c.id.label("run"),
+    cases.c.name.label("case"),
+).select_from(results.join(cases).join(runs))
+
+
+def list_results(
+    store: Store,
+    run_id: str,
+    *,
+    verdicts: Sequence[Verdict] = (),
+    backends: Sequence[str] = (),
+    case: str | None = None,
+    cursor: str | None = None,
+    limit: int = 1000,
+) -> ResultPage:
+    """Results take their ids under their run's lock, so a cursor misses none that come in while it is held."""
+    query = _SUMMARIES
+    if verdicts:
+        query = query.where(results.c.verdict.in_(verdicts))
+    if backends:
+        query = query.where(results.c.backend.in_(backends))
+    if case is not None:
+        query = query.where(cases.c.name.icontains(case, autoescape=True))
+    with store.read() as connection:
+        query = query.where(results.c.run == run_row(connection, run_id).number)
+        rows, after = page(connection, query, results.c.id, cursor, limit, descending=False)
+    return ResultPage(items=[ResultSummary.model_validate(row._mapping) for row in rows], next=after)
+
+
+def get_result(store: Store, result_id: int) -> Result:
+    query = _SUMMARIES.add_columns(results.c.worker, results.c.detail).where(results.c.id == result_id)
+    with store.read() as connection:
+        row = connection.execute(query).one_or_none() if 0 < result_id < 2**63 else None
+    if row is None:
+        raise NotFound(f"there is no result {result_id}")
+    return Result.model_validate({**row._mapping, **row.detail})
+
+
+def get_tensor(store: Store, result_id: int, role: Literal["inputs", "outputs"], index: int) -> TypedTensor:
+    result = get_result(store, result_id)
+    records = result.inputs if role == "inputs" else result.outputs
+    if not 0 <= index < len(records):
+        raise NotFound(f"result {result_id} has no {role}[{index}]: it has {len(records)}")
+    record = records[index]
+    if not record.kept:
+        raise NotFound(
+            f"{role}[{index}] of result {result_id} was over its worker's LOCKSTEP_MAX_KEPT_BYTES, "
+            "so only its digest and summary were kept"
+        )
+    with store.read() as connection:
+        data = blobs.get(connection, [record.digest])[record.digest]
+    return TypedTensor(dtype=record.dtype, shape=record.shape, base64=data)

@@ -1,0 +1,129 @@
+"""Reading and cancelling runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
+
+from lockstep_schemas.refusals import NotFound
+from lockstep_schemas.result import Verdict
+from lockstep_schemas.run import BackendProgress, Conclusion, Run, RunPage, Status
+from lockstep_store.database import Store
+from lockstep_store.endings import end_jobs
+from lockstep_store.fleet import is_live
+from lockstep_store.paging import page
+from lockstep_store.tables import is_queued, jobs, labels, results, runs, workers
+
+# Under way: a job is held, or a result is in that was not settled when the run was submitted.
+_is_under_way = exists().where(jobs.c.run == runs.c.number, ~is_queued) | exists().where(
+    results.c.run == runs.c.number, results.c.verdict != Verdict.SKIPPED
+)
+_HAS_STATUS: dict[Status, ColumnElement[bool]] = {
+    "queued": runs.c.finished_at.is_(None) & ~_is_under_way,
+    "running": runs.c.finished_at.is_(None) & _is_under_way,
+    "finished": runs.c.finished_at.is_not(None),
+}
+
+
+def run_row(connection: Connection, run_id: str) -> Row[Any]:
+    row = connection.execute(select(runs).where(runs.c.id == run_id)).one_or_none()
+    if row is None:
+        raise NotFound(f"there is no run {run_id!r}")
+    return row
+
+
+def get_run(store: Store, run_id: str) -> Run:
+    with store.read() as connection:
+        return _described(connection, [run_row(connection, run_id)])[0]
+
+
+def is_finished(store: Store, run_id: str) -> bool:
+    """Cheap enough to ask often."""
+    with store.read() as connection:
+        return run_row(connection, run_id).finished_at is not None
+
+
+def list_runs(
+    store: Store,
+    *,
+    suite: str | None = None,
+    status: Status | None = None,
+    conclusion: Conclusion | None = None,
+    with_labels: Mapping[str, str] | None = None,
+    cursor: str | None = None,
+    limit: int = 50,
+) -> RunPage:
+    query = select(runs)
+    if suite is not None:
+        query = query.where(runs.c.suite == suite)
+    if status is not None:
+        query = query.where(_HAS_STATUS[status])
+    if conclusion is not None:
+        query = query.where(runs.c.conclusion == conclusion)
+    for key, value in (with_labels or {}).items():
+        query = query.where(exists().where(labels.c.run == runs.c.number, labels.c.key == key, labels.c.value == value))
+    with store.read() as connection:
+        rows, after = page(connection, query, runs.c.number, cursor, limit, descending=True)
+        return RunPage(items=_described(connection, rows), next=after)
+
+
+def cancel(store: Store, run_id: str) -> Run:
+    """Ends the jobs that are left. A run that has finished stays as it is."""
+    with store.write() as connection:
+        which = jobs.c.run == run_row(connection, run_id).number
+        end_jobs(connection, which, Verdict.CANCELLED, "the run was cancelled")
+    return get_run(store, run_id)
+
+
+def _described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
+    numbers = [row.number for row in rows]
+    labelled: dict[int, dict[str, str]] = defaultdict(dict)
+    for label in connection.execute(select(labels).where(labels.c.run.in_(numbers))):
+        labelled[label.run][label.key] = label.value
+
+    verdicts: dict[tuple[int, str], Counter[Verdict]] = defaultdict(Counter)
+    by_verdict = (results.c.run, results.c.backend, results.c.verdict)
+    for run, backend, verdict, count in connection.execute(
+        select(*by_verdict, func.count()).where(results.c.run.in_(numbers)).group_by(*by_verdict)
+    ):
+        verdicts[run, backend][Verdict(verdict)] = count
+
+    served = set(connection.scalars(select(workers.c.queue).where(is_live)))
+    backlog: dict[tuple[int, str], Any] = {}
+    by_queue = (jobs.c.run, jobs.c.backend, jobs.c.queue)
+    for left in connection.execute(
+        select(*by_queue, func.count().label("jobs"), func.count(jobs.c.lease_until).label("running"))
+        .where(jobs.c.run.in_(numbers))
+        .group_by(*by_queue)
+    ):
+        backlog[left.run, left.backend] = left
+
+    def progress(run: int, backend: str) -> BackendProgress:
+        left = backlog.get((run, backend))
+        queued, running = (left.jobs - left.running, left.running) if left else (0, 0)
+        return BackendProgress(name=backend, counts=_ordered(verdicts[run, backend]), queued=queued, running=running)
+
+    def described(row: Row[Any]) -> Run:
+        backends = [progress(row.number, name) for name in row.backends]
+        counts = sum((verdicts[row.number, name] for name in row.backends), Counter[Verdict]())
+        under_way = counts.keys() - {Verdict.SKIPPED} or any(each.running for each in backends)
+        return Run.model_validate(
+            {
+                **row._mapping,
+                "labels": labelled[row.number],
+                "status": "finished" if row.finished_at else "running" if under_way else "queued",
+                "done": row.total - row.remaining,
+                "counts": _ordered(counts),
+                "backends": backends,
+                "waiting_for": [
+                    each.name for each in backends if each.queued and backlog[row.number, each.name].queue not in served
+                ],
+            }
+        )
+
+    return [described(row) for row in rows]
+
+
+def _ordered(counts: Counter[Verdict]) -> dict[Verdict, int]:
+    return {verdict: counts[verdict] for verdict in Verdict if counts[verdict]}

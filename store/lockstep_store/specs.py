@@ -1,0 +1,60 @@
+"""A case as it is stored: a small JSON document that names its modules and tensors by digest."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.tensor import digest
+
+Spec = dict[str, Any]
+
+
+def pack(case: Case, blobs: dict[str, bytes]) -> Spec:
+    """The spec of `case`. The bytes that it names are added to `blobs`."""
+
+    def stored(data: bytes) -> str:
+        blobs[key := digest(data)] = data
+        return key
+
+    spec = case.model_dump(exclude_unset=True, exclude={"name"})
+    for variant in _variants(spec):
+        text, data = variant.pop("module", None), variant.pop("module_base64", None)
+        if text is not None or data is not None:
+            variant["module_blob"] = stored(data if text is None else text.encode())
+        for tensors in _tensor_lists(variant):
+            tensors[:] = [
+                {"dtype": each["dtype"], "shape": each["shape"], "blob": stored(each["base64"])}
+                if isinstance(each, dict)
+                else {"blob": stored(json.dumps(each).encode())}
+                for each in tensors
+            ]
+    return spec
+
+
+def digests(spec: Spec) -> set[str]:
+    modules = {variant["module_blob"] for variant in _variants(spec) if "module_blob" in variant}
+    return modules | {each["blob"] for variant in _variants(spec) for some in _tensor_lists(variant) for each in some}
+
+
+def unpack(spec: Spec, blobs: Mapping[str, bytes]) -> Case:
+    """The case again. `spec` is used up."""
+    for variant in _variants(spec):
+        if "module_blob" in variant:
+            variant["module_base64"] = blobs[variant.pop("module_blob")]
+        for tensors in _tensor_lists(variant):
+            tensors[:] = [
+                {"dtype": each["dtype"], "shape": each["shape"], "base64": blobs[each["blob"]]}
+                if "dtype" in each
+                else json.loads(blobs[each["blob"]])
+                for each in tensors
+            ]
+    return Case.model_validate(spec)
+
+
+def _variants(spec: Spec) -> list[Spec]:
+    return [spec, *spec.get("overrides", {}).values()]
+
+
+def _tensor_lists(variant: Spec) -> Iterator[list[Any]]:
+    return filter(None, (variant.get("inputs"), variant.get("expect", {}).get("outputs")))

@@ -1,0 +1,105 @@
+"""Accepting a run: it, its cases and its jobs are stored in one transaction."""
+
+import secrets
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, insert, select
+
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.refusals import Conflict, Invalid
+from lockstep_schemas.result import Outcome, Verdict
+from lockstep_schemas.run import RunRequest
+from lockstep_schemas.tensor import digest
+from lockstep_store import blobs, fleet, specs
+from lockstep_store.clock import now
+from lockstep_store.database import Store, upsert
+from lockstep_store.endings import record, result_row
+from lockstep_store.tables import cases, is_queued, jobs, labels, runs
+
+
+@dataclass(frozen=True)
+class Origin:
+    submitter: str | None = None
+    """The name of the token."""
+    idempotency_key: str | None = None
+    private_to: str | None = None
+    """See `fleet.queue_name`."""
+
+
+def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) -> str:
+    """Returns the run's id, which is that of the first such run if the idempotency key was seen before."""
+    request.enforce(limits)
+    data: dict[str, bytes] = {}
+    packed = [specs.pack(case, data) for case in request.cases]
+    key = request_digest = None
+    if origin.idempotency_key is not None:
+        key = digest(f"{origin.submitter}\n{origin.idempotency_key}".encode())
+        request_digest = digest(repr((request.model_dump(exclude={"cases"}), request.names, packed)).encode())
+    total = len(request.cases) * len(request.backends)
+
+    with store.write() as connection:
+        new_run = upsert(connection, runs).values(
+            id=(run_id := f"run-{secrets.token_hex(6)}"),
+            suite=request.suite,
+            backends=request.backends,
+            total=total,
+            remaining=total,
+            submitter=origin.submitter,
+            idempotency_key=key,
+            request_digest=request_digest,
+            created_at=now(),
+            deadline_at=None if request.deadline is None else now(request.deadline),
+        )
+        run = connection.scalar(
+            new_run.on_conflict_do_nothing(index_elements=["idempotency_key"]).returning(runs.c.number)
+        )
+        if run is None:
+            earlier = connection.execute(select(runs).where(runs.c.idempotency_key == key)).one()
+            if earlier.request_digest != request_digest:
+                raise Conflict(f"this Idempotency-Key was used for another request, which made {earlier.id}")
+            return str(earlier.id)
+
+        platforms = _platforms_of(connection, request.backends)
+        blobs.put(connection, data)
+        if request.labels:
+            connection.execute(insert(labels), [{"run": run, "key": k, "value": v} for k, v in request.labels.items()])
+        connection.execute(
+            insert(cases),
+            [
+                {
+                    "run": run,
+                    "position": position,
+                    "name": name,
+                    "spec": {**spec, "timeout": case.timeout or limits.job_seconds},
+                }
+                for position, (name, case, spec) in enumerate(zip(request.names, request.cases, packed, strict=True))
+            ],
+        )
+        for backend, platform in platforms.items():
+            _enqueue(connection, run, request, backend, platform, fleet.queue_name(backend, origin.private_to))
+    return run_id
+
+
+def _platforms_of(connection: Connection, backends: list[str]) -> dict[str, str]:
+    known = fleet.platforms(connection)
+    if unknown := [name for name in backends if name not in known]:
+        advice = f"the known backends are {', '.join(known)}" if known else "start one with `lockstep worker cpu`"
+        raise Invalid(f"backends: no worker has registered {', '.join(unknown)}, or it was retired; {advice}")
+    return {name: known[name] for name in backends}
+
+
+def _enqueue(connection: Connection, run: int, request: RunRequest, backend: str, platform: str, queue: str) -> None:
+    # Ranks count from the head of the queue, not its tail, so a new run takes turns with those before it.
+    head = connection.scalar(select(func.min(jobs.c.rank)).where(jobs.c.queue == queue, is_queued)) or 0
+    queued: list[dict[str, object]] = []
+    skipped = []
+    for position, case in enumerate(request.cases):
+        place = {"position": position, "backend": backend}
+        if case.runs_on(backend, platform):
+            queued.append({**place, "run": run, "queue": queue, "rank": head + len(queued), "attempts": 0})
+        else:
+            outcome = Outcome(verdict=Verdict.SKIPPED, message=f"only on {', '.join(case.only_on or [])}")
+            skipped.append(result_row(outcome, **place))
+    if queued:
+        connection.execute(insert(jobs), queued)
+    record(connection, run, skipped)

@@ -1,0 +1,157 @@
+"""The tables. Only a migration makes or changes one, and a test holds the two equal."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+from lockstep_store.clock import Moment
+
+SCHEMA_VERSION = "0001"
+"""The revision of the newest migration."""
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pkey",
+        "fk": "%(table_name)s_%(column_0_N_name)s_fkey",
+        "uq": "%(table_name)s_%(column_0_N_name)s_key",
+        "ix": "%(table_name)s_%(column_0_N_name)s_idx",
+    }
+)
+Id = BigInteger().with_variant(Integer, "sqlite")  # SQLite counts up only a column spelled INTEGER.
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("created_at", Moment, nullable=False),
+)
+
+backends = Table(
+    "backends",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("platform", Text, nullable=False),
+    Column("retired_at", Moment),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("backend", ForeignKey("backends.name"), nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("devices", JSON, nullable=False),
+    Column("concurrency", Integer, nullable=False),
+    Column("fingerprint", JSON, nullable=False),
+    Column("started_at", Moment, nullable=False),
+    Column("seen_at", Moment, nullable=False, index=True),
+    Column("stopped", Boolean, nullable=False),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("number", Id, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("suite", Text, nullable=False),
+    Column("backends", JSON, nullable=False),
+    Column("total", Integer, nullable=False),
+    Column("remaining", Integer, nullable=False),
+    Column("conclusion", Text),
+    Column("submitter", Text),
+    Column("idempotency_key", Text, unique=True),
+    Column("request_digest", Text),
+    Column("created_at", Moment, nullable=False),
+    Column("deadline_at", Moment),
+    Column("finished_at", Moment, index=True),
+    Index(None, "suite", "number"),
+)
+
+labels = Table(
+    "labels",
+    metadata,
+    Column("run", ForeignKey("runs.number"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+cases = Table(
+    "cases",
+    metadata,
+    Column("run", ForeignKey("runs.number"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("spec", JSON, nullable=False),
+)
+
+# A job's row lasts until its result takes its place, so this table is only ever as large as the backlog.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("run", Id, nullable=False),
+    Column("position", Integer, nullable=False),
+    Column("backend", ForeignKey("backends.name"), nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("rank", BigInteger, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("lease_until", Moment),
+    ForeignKeyConstraint(["run", "position"], ["cases.run", "cases.position"]),
+    Index(None, "run", "backend"),
+    sqlite_autoincrement=True,  # A lease names its job by id, so an id is never used again.
+)
+is_queued = jobs.c.lease_until.is_(None)
+Index(
+    "jobs_queued_idx",
+    jobs.c.queue,
+    jobs.c.rank,
+    jobs.c.id,
+    postgresql_where=is_queued,
+    sqlite_where=is_queued,
+)
+Index("jobs_leased_idx", jobs.c.lease_until, postgresql_where=~is_queued, sqlite_where=~is_queued)
+
+results = Table(
+    "results",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("run", Id, nullable=False),
+    Column("position", Integer, nullable=False),
+    Column("backend", ForeignKey("backends.name"), nullable=False),
+    Column("worker", ForeignKey("workers.id")),
+    Column("verdict", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("stage", Text),
+    Column("folded", Boolean, nullable=False),
+    Column("inputs_digest", Text),
+    Column("outputs_digest", Text),
+    Column("detail", JSON, nullable=False),
+    Column("finished_at", Moment, nullable=False),
+    ForeignKeyConstraint(["run", "position"], ["cases.run", "cases.position"]),
+    UniqueConstraint("run", "position", "backend"),
+    Index(None, "run", "id"),
+    Index(None, "run", "backend", "verdict"),
+    sqlite_autoincrement=True,
+)

@@ -1,0 +1,129 @@
+"""Real PostgreSQL and Redis on loopback, from conda-forge, for root and for anyone else."""
+
+import asyncio
+import os
+import pwd
+import secrets
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+import psycopg
+import rattler
+import redis
+
+PACKAGES = ["postgresql 18.*", "redis-server 8.*", "docker-compose 5.*"]
+
+
+def eventually(condition, what="the condition", seconds=90):
+    """The first true value of `condition`. The limit is there to end a hang, not to measure anything."""
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def process(command, stop=signal.SIGTERM, **options):
+    started = subprocess.Popen(command, **options)
+    try:
+        yield started
+    finally:
+        started.send_signal(signal.SIGCONT)
+        started.send_signal(stop)
+        try:
+            started.wait(30)
+        finally:
+            started.kill()
+
+
+@contextmanager
+def programs():
+    """A `bin` folder with the servers. It is linked anew from the cache, as root's cache is closed to others."""
+
+    async def install(target):
+        cached = platformdirs.user_cache_path("lockstep") / "-".join(PACKAGES).replace(" ", "").replace(".*", "")
+        if not (cached / "complete").exists():
+            solved = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+            await rattler.install(solved, cached, show_progress=False)
+            (cached / "complete").touch()
+        records = [rattler.PrefixRecord.from_path(path) for path in cached.glob("conda-meta/*.json")]
+        await rattler.install(records, target, show_progress=False)
+
+    with tempfile.TemporaryDirectory(prefix="lockstep-programs-") as folder:
+        Path(folder).chmod(0o755)
+        umask = os.umask(0o022)
+        try:
+            asyncio.run(install(folder))
+        finally:
+            os.umask(umask)
+        yield Path(folder) / "bin"
+
+
+class Postgres:
+    def __init__(self, port):
+        self.port, self.password = port, secrets.token_hex(8)
+
+    def url(self, database="postgres"):
+        return f"postgresql://lockstep:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, name=None):
+        name = name or f"test_{secrets.token_hex(6)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def answers(self):
+        try:
+            psycopg.connect(self.url()).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+
+@contextmanager
+def postgres(bin_folder):
+    server = Postgres(free_port())
+    with tempfile.TemporaryDirectory(prefix="lockstep-postgres-") as folder:
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": {"LC_ALL": "C", "PATH": os.defpath}}
+        password = Path(folder, "password")
+        password.write_text(server.password)
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            for path in (folder, password):
+                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        initdb = [bin_folder / "initdb", "-D", "data", "-U", "lockstep", "-E", "UTF8", "--no-sync"]
+        subprocess.run([*initdb, "--auth=scram-sha-256", f"--pwfile={password}"], check=True, **options)
+        command = [bin_folder / "postgres", "-D", "data", "-F", "-h", "127.0.0.1", "-p", str(server.port), "-k", ""]
+        with process(command, stop=signal.SIGINT, stderr=subprocess.DEVNULL, **options):
+            eventually(server.answers, "PostgreSQL")
+            yield server
+
+
+@contextmanager
+def redis_server(bin_folder, arguments=("--save", "")):
+    """Gives the process, with its `port` and `url`."""
+    port = free_port()
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [bin_folder / "redis-server", *arguments, "--bind", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryDirectory() as folder, process(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
+        eventually(listens, "Redis")
+        server.port, server.url = port, f"redis://127.0.0.1:{port}/0"
+        server.client = redis.Redis("127.0.0.1", port)
+        yield server

@@ -1,0 +1,108 @@
+"""Celery on Redis, with a queue for each backend. A message only says "look in the database", so any may be lost."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery import Celery
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from lockstep_schemas.refusals import Invalid, Unreachable
+from lockstep_store import expiry
+from lockstep_store.database import Store
+from lockstep_workers.periodic import surviving
+from lockstep_workers.worker import Worker
+
+DRAIN = "lockstep.drain"
+_SOCKET_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+def celery_queue(backend: str) -> str:
+    return f"lockstep.{backend}"
+
+
+class Broker:
+    def __init__(self, url: str, store: Store) -> None:
+        if not url.startswith(("redis://", "rediss://")):
+            raise Invalid("the broker URL must look like redis://:PASSWORD@HOST:6379/0")
+        self._store = store
+        self.celery = Celery("lockstep", broker=url, set_as_current=False)
+        self.celery.conf.update(
+            # Without timeouts, a frozen Redis holds a sender for as long as it stays frozen.
+            broker_transport_options={
+                "socket_timeout": _SOCKET_SECONDS,
+                "socket_connect_timeout": _SOCKET_SECONDS,
+            },
+            broker_connection_max_retries=None,
+            task_publish_retry=False,
+            task_ignore_result=True,
+            # A busy worker must not hold back a message that an idle one could take. One that comes twice is harmless.
+            task_acks_late=True,
+            worker_prefetch_multiplier=1,
+            worker_cancel_long_running_tasks_on_connection_loss=False,
+            worker_enable_remote_control=False,
+            worker_hijack_root_logger=False,
+        )
+
+    def wake(self) -> None:
+        """Tops up the queue of each backend that has work, to one `drain` for each of its runners. Never raises."""
+        with surviving("waking workers"):
+            if waiting := expiry.waiting_work(self._store):
+                with self._connection() as connection:
+                    for backend, runners in waiting.items():
+                        queue = celery_queue(backend)
+                        for _ in range(runners - connection.default_channel.client.llen(queue)):
+                            self.celery.send_task(DRAIN, queue=queue, connection=connection)
+
+    def consume(self, worker: Worker) -> None:
+        """Runs `worker` until it is told to stop, or loses its device."""
+        queue = celery_queue(worker.queue)
+
+        # It takes no arguments. What a worker claims is settled by its pinning, whatever reaches its queue.
+        @self.celery.task(name=DRAIN, shared=False)
+        def drain() -> None:
+            with surviving("draining"):
+                if worker.drain():
+                    with self._connection() as connection:
+                        self.celery.send_task(DRAIN, queue=queue, connection=connection)
+            if worker.failure:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        with self._connection():
+            pass  # A worker that cannot hear of work must not be listed as live.
+        with worker.enlisted():
+            log.info(
+                "serving %s with %d runners on %s",
+                worker.queue,
+                worker.pinning.concurrency,
+                worker.fingerprint.device,
+            )
+            self.wake()
+            self.celery.Worker(
+                hostname=f"{worker.queue}.{os.getpid()}@{socket.gethostname()}",
+                queues=[queue],
+                pool="threads",  # They only wait: the work is in the runners' processes.
+                concurrency=worker.pinning.concurrency,
+                quiet=True,
+                redirect_stdouts=False,
+                without_gossip=True,
+                without_heartbeat=True,
+                without_mingle=True,
+            ).start()
+        if worker.failure:
+            raise worker.failure
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        try:
+            with self.celery.connection_for_write() as connection:
+                yield connection.ensure_connection(max_retries=0)
+        except (KombuError, RedisError, OSError) as error:
+            raise Unreachable(f"the broker is unavailable: {error}") from error

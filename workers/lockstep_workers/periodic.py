@@ -1,0 +1,39 @@
+"""A chore on a thread of its own, which outlives any failure of the chore."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lockstep_schemas.refusals import Unreachable
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def surviving(what: str) -> Iterator[None]:
+    """Logs a failure and goes on. An outage gets one line, and anything else its traceback."""
+    try:
+        yield
+    except Unreachable as error:
+        log.warning("%s: %s", what, error)
+    except Exception:
+        log.exception("%s failed", what)
+
+
+@contextmanager
+def every(seconds: float, what: str, chore: Callable[[], object]) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            with surviving(what):
+                chore()
+
+    thread = threading.Thread(target=repeat, name=what, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

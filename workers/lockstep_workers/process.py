@@ -1,0 +1,111 @@
+"""A runner's process, from the outside."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+from pydantic import ValidationError
+
+from lockstep_engine import protocol
+from lockstep_engine.backends import BuiltIn
+
+_INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR")
+_INHERITED_PREFIXES = (
+    "CUDA_",
+    "HIP_",
+    "HSA_",
+    "LC_",
+    "LIBTPU_",
+    "NVIDIA_",
+    "OPENBLAS_",
+    "ROC",
+    "TF_CPP_",
+    "TPU_",
+    "XLA_",
+)
+_STALL_SECONDS = 30
+_STDERR_KEPT = 16_000
+
+
+class Died(Exception):
+    """The process is gone, or no longer makes sense."""
+
+
+def runner_environment(backend: BuiltIn, devices: Sequence[int], own: Mapping[str, str]) -> dict[str, str]:
+    """Only what drivers and compilers read. Credentials can go by any name, so this lists what passes."""
+    inherited = {
+        name: value for name, value in own.items() if name in _INHERITED or name.startswith(_INHERITED_PREFIXES)
+    }
+    return inherited | backend.environment(devices, inherited)
+
+
+class RunnerProcess:
+    def __init__(self, backend: BuiltIn, devices: Sequence[int]) -> None:
+        environment = runner_environment(backend, devices, os.environ)
+        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (`reap` closes it)
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(_STALL_SECONDS)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "lockstep_engine.runner", backend.name, str(theirs.fileno())],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,  # Nothing is written: the runner dies when it closes.
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # Ctrl-C is for its supervisor, and is no crash.
+            )
+        self._poller = select.poll()
+        self._poller.register(self._channel, select.POLLIN)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def resident_bytes(self) -> int:
+        """Not its address space, of which CUDA reserves far more than it uses."""
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def send(self, job: protocol.Job) -> None:
+        self._output.truncate(0)
+        try:
+            protocol.send(self._channel, job)
+        except OSError as error:
+            raise Died from error
+
+    def receive(self, seconds: float) -> tuple[protocol.Reply, list[bytes]] | None:
+        """The next reply, if one begins within `seconds`."""
+        if not self._poller.poll(seconds * 1000):
+            return None
+        try:
+            message, blobs = protocol.receive(self._channel)
+            return protocol.Reply.model_validate_json(message), blobs
+        except (EOFError, OSError, ValidationError) as error:
+            with suppress(subprocess.TimeoutExpired):  # So that it is remembered by its own signal, not by ours.
+                self._process.wait(1)
+            raise Died from error
+
+    def reap(self) -> tuple[str, str]:
+        """Ends it and what it started. Returns how it ended, and the last that it wrote.
+
+        It waits, because a TPU admits the next process only when this one is gone.
+        """
+        if self.alive:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        code = self._process.wait()
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _STDERR_KEPT))
+        last_words = self._output.read().decode(errors="replace").strip()
+        for handle in filter(None, (self._output, self._channel, self._process.stdin)):
+            handle.close()
+        return signal.Signals(-code).name if -code in set(signal.Signals) else f"exit status {code}", last_words

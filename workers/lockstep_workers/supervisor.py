@@ -1,0 +1,133 @@
+"""Keeps one runner warm, and turns its crashes, hangs and blow-ups into verdicts."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+
+from lockstep_engine.backends import BuiltIn
+from lockstep_engine.protocol import Job
+from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.case import Variant
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.refusals import Conflict
+from lockstep_schemas.result import Outcome, Stage, Verdict
+from lockstep_workers.process import Died, RunnerProcess
+
+_TICK_SECONDS = 0.05
+_START_SECONDS = 300
+_FATAL_LOG_LINE = re.compile(r"^F\d{4} [^\]]* (\S+)\] (.*)", re.MULTILINE)
+_FIRST_STAGE: Stage = "load"
+
+Wanted = Callable[[], bool]
+"""Asked at every tick of a wait. False abandons the job."""
+
+
+class CannotServe(Conflict):
+    """A runner could not open its device."""
+
+
+class Abandoned(Exception):
+    """The job is no longer wanted."""
+
+
+class Supervisor:
+    """For one thread at a time."""
+
+    def __init__(self, backend: BuiltIn, devices: Sequence[int], limits: Limits) -> None:
+        self._backend, self._devices, self._limits = backend, devices, limits
+        self._runner: RunnerProcess | None = None
+        self._fingerprint: Fingerprint | None = None
+
+    def launch(self) -> RunnerProcess:
+        """Starts a runner unless one is alive, and does not wait for it."""
+        if self._runner is None or not self._runner.alive:
+            self.close()
+            if obstacle := self._backend.obstacle():
+                raise CannotServe(obstacle)
+            self._runner = RunnerProcess(self._backend, self._devices)
+        return self._runner
+
+    def ready(self, wanted: Wanted = lambda: True) -> Fingerprint:
+        """Waits for a runner to have its device. A new one may differ from the last: jax can be upgraded."""
+        runner, give_up = self.launch(), time.monotonic() + _START_SECONDS
+        while self._fingerprint is None:
+            try:
+                received = runner.receive(_TICK_SECONDS)
+            except Died:
+                raise self._cannot_start("its runner ended with {}\n{}".format(*self._reap(runner))) from None
+            if received and received[0].ready:
+                self._fingerprint = received[0].ready
+            elif received or time.monotonic() > give_up:
+                self._reap(runner)
+                raise self._cannot_start(received[0].unable if received else f"no answer in {_START_SECONDS} s")
+            elif not wanted():
+                raise Abandoned
+        return self._fingerprint
+
+    def run(self, case: Variant, wanted: Wanted = lambda: True) -> tuple[Outcome, list[bytes]]:
+        """The outcome of a case, and the tensors to keep."""
+        outcome, blobs, lost = self._attempt(case, wanted)
+        if lost:  # An earlier case may have corrupted or bloated the runner, and this one is not to blame.
+            outcome, blobs, _ = self._attempt(case, wanted)
+        return outcome, blobs
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._reap(self._runner)
+
+    def _attempt(self, case: Variant, wanted: Wanted) -> tuple[Outcome, list[bytes], bool]:
+        """Also says whether the runner was lost to a crash or to its memory limit."""
+        fingerprint = self.ready(wanted)
+        assert self._runner is not None
+        runner, stage = self._runner, _FIRST_STAGE
+        seconds = case.timeout or self._limits.job_seconds
+        deadline = time.monotonic() + seconds
+
+        def stopped(verdict: Verdict, message: str | None = None) -> Outcome:
+            ending, stderr = self._reap(runner)
+            return Outcome(
+                verdict=verdict,
+                message=message or _last_words(ending, stderr),
+                stage=stage,
+                signal=ending,
+                stderr=stderr,
+                fingerprint=fingerprint,
+            )
+
+        try:
+            runner.send(Job(case=case, limits=self._limits))
+            while True:
+                if received := runner.receive(_TICK_SECONDS):
+                    reply, blobs = received
+                    if outcome := reply.outcome:
+                        if outcome.stage == "execute":  # A fault on a device can outlast the program.
+                            self._reap(runner)
+                        return outcome.model_copy(update={"fingerprint": fingerprint}), blobs, False
+                    stage = reply.stage or stage
+                elif runner.resident_bytes > self._limits.job_bytes:
+                    message = f"the runner's memory grew past {self._limits.name('job_bytes')}"
+                    return stopped(Verdict.ERROR, message), [], True
+                elif time.monotonic() > deadline:
+                    return (
+                        stopped(Verdict.TIMEOUT, f"still at the {stage} stage after {seconds:g} s"),
+                        [],
+                        False,
+                    )
+                elif not wanted():
+                    self._reap(runner)
+                    raise Abandoned
+        except Died:
+            return stopped(Verdict.CRASH), [], True
+
+    def _reap(self, runner: RunnerProcess) -> tuple[str, str]:
+        self._runner = self._fingerprint = None
+        return runner.reap()
+
+    def _cannot_start(self, reason: str | None) -> CannotServe:
+        return CannotServe(f"{self._backend.name} cannot start: {reason}")
+
+
+def _last_words(ending: str, stderr: str) -> str:
+    """When XLA aborts, the reason is one line above a long stack trace."""
+    fatal = _FATAL_LOG_LINE.search(stderr)
+    return f"the runner died with {ending}" + (f" in {fatal[1]}: {fatal[2].strip()[:500]}" if fatal else "")
