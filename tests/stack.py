@@ -51,14 +51,10 @@ class Stack:
     def __init__(self, url, token, client, settings):
         self.url, self.token, self.client, self.settings = url, token, client, settings
 
-    def lockstep(self, *arguments):
-        """The CLI as a user has it: with the server's address and a token, and no other credentials."""
-        return lockstep(*arguments, server=self.url, token=self.token)
-
     @contextmanager
-    def worker(self, *arguments, **variables):
+    def worker(self, *arguments):
         """Runs `lockstep worker`, once it is listed as live."""
-        with services.process([LOCKSTEP, "worker", *arguments], env=environment(**self.settings) | variables) as worker:
+        with services.process([LOCKSTEP, "worker", *arguments], env=environment(**self.settings)) as worker:
 
             def is_live():
                 assert worker.poll() is None, "the worker exited"

@@ -8,11 +8,17 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from lockstep_api.context import Context
 from lockstep_store import tokens
+from lockstep_store.database import Store
 
 _bearer = HTTPBearer(auto_error=False, description="From `lockstep token create NAME`.")
 
 
-def is_loopback(host: str) -> bool:
+def needs_tokens(store: Store, address: str) -> bool:
+    """Only an embedded server that is bound to loopback goes without."""
+    return not (store.embedded and _is_loopback(address))
+
+
+def _is_loopback(host: str) -> bool:
     try:
         return ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -39,7 +45,7 @@ def _refuse_other_sites(request: Request) -> None:
     """Any page in the user's browser can post a form to loopback, or point a name of its own there."""
     host = request.headers.get("host", "")
     name = host.rpartition(":")[0] if host.rpartition(":")[2].isdigit() else host
-    if not is_loopback(name) or request.headers.get("origin", f"http://{host}") != f"http://{host}":
+    if not _is_loopback(name) or request.headers.get("origin", f"http://{host}") != f"http://{host}":
         raise HTTPException(
             403, "a server without tokens answers only its own pages and programs, at a loopback address"
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lockstep_engine import mlir, xla
 from lockstep_engine.entry import add_parameter, functions, returning, set_results
+from lockstep_engine.inline import callee_name, inline_calls
 from lockstep_engine.refusal import Refusal, Unsupported
 from lockstep_engine.xla import ir
 from lockstep_schemas.comparison import Rule
@@ -48,9 +49,10 @@ def lift(module: ir.Module, entry: ir.Operation) -> tuple[list[Array], list[Chec
     if not _check_calls(module.operation):
         return [], []
     inputs = _lift_calls_of_inputs(module, entry)
+    _erase_unused_constants(module, entry)
     computes_its_inputs = not inputs and "inputs" in functions(module)
     if computes_its_inputs or any(call.parent != entry for call in _check_calls(module.operation)):
-        xla.run_passes(module, "inline{default-pipeline=}")
+        inline_calls(module, entry)
     for call in _check_calls(module.operation):
         if call.parent != entry:
             raise Unsupported(
@@ -81,8 +83,8 @@ def _check_calls(op: ir.Operation) -> list[ir.Operation]:
 def _constant_behind(module: ir.Module, value: ir.Value) -> ir.Operation | None:
     """The constant that `value` is, here or as returned by a function like upstream's `@expected`."""
     op = mlir.producer(value)
-    if op is not None and op.name == "func.call":
-        callee = functions(module).get(mlir.text_attribute(op, "callee"))
+    if op is not None and (name := callee_name(op)):
+        callee = functions(module).get(name)
         if callee is None or not all(map(mlir.is_plain_constant, mlir.children(callee)[:-1])):
             return None
         op = mlir.producer(returning(callee).operands[value.result_number])
@@ -99,7 +101,7 @@ def _lift_calls_of_inputs(module: ir.Module, entry: ir.Operation) -> list[Array]
     return [
         _as_parameter(entry, value, constant)
         for op in mlir.children(entry)
-        if op.name == "func.call" and mlir.text_attribute(op, "callee") == "inputs"
+        if callee_name(op) == "inputs"
         for value in op.results
         if (constant := _constant_behind(module, value)) is not None
     ]

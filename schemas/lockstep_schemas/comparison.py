@@ -1,12 +1,18 @@
 """What was found when one tensor was held against another."""
 
+import math
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import PlainSerializer
 
 from lockstep_schemas.model import Prose, Reported
 
-Magnitude = Annotated[float, BeforeValidator(lambda value: float(value))]
+
+def _spelled_out(value: float) -> float | Literal["Infinity"]:
+    return value if math.isfinite(value) else "Infinity"
+
+
+Magnitude = Annotated[float, PlainSerializer(_spelled_out, when_used="json")]
 """May be infinite, which JSON carries as the text `Infinity`."""
 
 
@@ -30,8 +36,6 @@ class Rule(Reported):
 class Difference(Reported):
     """One element that is out of bounds. Values are text, since JSON has no NaN and no 64-bit integers."""
 
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
     index: list[int]
     actual: str
     expected: str
@@ -48,8 +52,6 @@ class Tally(Reported):
 
 class Comparison(Reported):
     """The largest errors are over all elements that are finite on both sides, in bounds or not."""
-
-    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     subject: Prose
     """`output 0`, or the check call and its line."""

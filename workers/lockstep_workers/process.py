@@ -106,6 +106,7 @@ class RunnerProcess:
         code = self._process.wait()
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _STDERR_KEPT))
         last_words = self._output.read().decode(errors="replace").strip()
-        for handle in filter(None, (self._output, self._channel, self._process.stdin)):
-            handle.close()
+        self._output.close()
+        self._channel.close()
+        self._process.communicate()  # Closes its standard input.
         return signal.Signals(-code).name if -code in set(signal.Signals) else f"exit status {code}", last_words

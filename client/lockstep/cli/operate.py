@@ -45,12 +45,10 @@ def serve(
     import uvicorn
 
     from lockstep_api import create_app
-    from lockstep_api.access import is_loopback
+    from lockstep_api.access import needs_tokens
     from lockstep_workers.sweeper import sweeping
 
-    _log_to_stderr()
-    # uvicorn raises the signal again once it has stopped, and by default that would skip the cleaning up.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _become_a_service()
     settings, limits = Settings.read(), Limits.read()
     broker = settings.broker()
     if broker and backend:
@@ -62,13 +60,13 @@ def serve(
         sweeping(store, wake, settings.unserved_seconds),
     ):
         address, port = listener.getsockname()[:2]
-        open_to_all = store.embedded and is_loopback(address)
-        app = create_app(store, wake, limits=limits, require_token=not open_to_all, public_url=settings.public_url)
+        guarded = needs_tokens(store, address)
+        app = create_app(store, wake, limits=limits, require_token=guarded, public_url=settings.public_url)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         log.info(
             "listening on %s, %s; see %s/docs",
             url,
-            "with no tokens" if open_to_all else "for bearer tokens",
+            "for bearer tokens" if guarded else "with no tokens",
             url,
         )
         config = uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=5)
@@ -96,7 +94,7 @@ def worker(
     from lockstep_workers.broker import Broker
     from lockstep_workers.worker import Pinning, Worker
 
-    _log_to_stderr()
+    _become_a_service()
     pinning = Pinning.of(backend, name and checked(BackendName, name, "--name"), _indices(devices), concurrency)
     if obstacle := pinning.backend.obstacle():
         raise Conflict(obstacle)
@@ -173,7 +171,9 @@ def _workers(
         yield wake
 
 
-def _log_to_stderr() -> None:
+def _become_a_service() -> None:
+    # uvicorn and Celery handle this only while they run. Before and after, the default would skip signing off.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in ("lockstep", "lockstep_api", "lockstep_workers"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -1,0 +1,28 @@
+"""Runs a folder of StableHLO's self-checking tests on a server, and wants each file judged.
+
+Which of them fail depends on the processor, so a failure is held only to being one of rounding.
+"""
+
+import sys
+from pathlib import Path
+
+import lockstep
+
+folder = Path(sys.argv[1])
+with lockstep.Client() as client:
+    run = client.wait(client.submit(lockstep.load_cases(folder)).id)
+    results = [client.result(each.id) for each in client.results(run.id)]
+
+
+def is_sound(result: lockstep.Result) -> bool:
+    is_rounding = all(each.passed or (each.tolerance.ulp and each.max_abs < 0.01) for each in result.comparisons)
+    has_inputs = "@inputs" in Path(result.case).read_text()
+    return result.verdict in ("pass", "fail") and is_rounding and (result.lifted > 0 or not has_inputs)
+
+
+unsound = [each for each in results if not is_sound(each)]
+for each in results:
+    if each.verdict != "pass" or each.folded or each in unsound:
+        print(Path(each.case).name, each.verdict, "(folded)" if each.folded else each.message)
+print(f"{len(results) - len(unsound)} passed, {len(unsound)} failed")
+sys.exit(bool(unsound) or len(results) != len(list(folder.glob("*.mlir"))))

@@ -1,0 +1,59 @@
+import os
+from contextlib import closing
+
+import hypothesis
+import pytest
+
+from lockstep_engine.backends import BUILT_INS
+from lockstep_migrations import migrate
+from lockstep_store.database import Store
+from tests import services
+
+# Before any test imports jax, which would otherwise load whatever plugins are installed.
+os.environ.update(BUILT_INS["cpu"].environment((), {}))
+for name in [name for name in os.environ if name.startswith("LOCKSTEP_")]:
+    del os.environ[name]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("device"):
+        if obstacle := BUILT_INS[mark.args[0]].obstacle():
+            pytest.skip(obstacle)
+
+
+@pytest.fixture(scope="session")
+def programs():
+    with services.programs() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def postgres(programs):
+    with services.postgres(programs) as server:
+        yield server
+
+
+@pytest.fixture
+def redis(programs):
+    with services.redis_server(programs) as server:
+        yield server
+
+
+@pytest.fixture(params=["postgresql", "sqlite"])
+def empty_store(request, tmp_path):
+    """A database of each kind, with no tables."""
+    if request.param == "sqlite":
+        store = Store.in_folder(tmp_path / "home")
+    else:
+        store = Store.on_postgresql(request.getfixturevalue("postgres").new_database())
+    with closing(store):
+        yield store
+
+
+@pytest.fixture
+def store(empty_store):
+    migrate(empty_store)
+    return empty_store

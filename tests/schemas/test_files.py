@@ -1,0 +1,137 @@
+import io
+import json
+from pathlib import Path
+
+import jsonschema
+import ml_dtypes
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+
+from lockstep import Invalid, TooLarge, load_cases
+from lockstep_schemas.dtypes import ELEMENT_TYPES
+from lockstep_schemas.json_schema import case_file_schema
+from lockstep_schemas.npy import from_npy, to_npy
+from tests.samples import DOUBLE, EXAMPLES, ROOT
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def names(*paths):
+    return [case.name for case in load_cases(*paths)]
+
+
+def test_a_folder_gives_its_case_files_and_the_modules_that_none_names():
+    write("suite/deep/named.case.yaml", "module_file: ../used.hlo")
+    for module in ("used.hlo", "bare.mlir", "dumped.txt", ".hidden/bare.hlo"):
+        write(f"suite/{module}", DOUBLE)
+    write("suite/report.txt", "not a module")
+    write("suite/settings.yaml", "not: a case")
+    assert names("suite") == ["suite/bare.mlir", "suite/deep/named.case.yaml", "suite/dumped.txt"]
+    assert names(Path("suite").absolute(), "./suite/") == names("suite")
+    assert "suite/used.hlo" in names("suite", "suite/used.hlo")
+
+
+@pytest.mark.parametrize(
+    ("path", "content"),
+    [
+        ("f.case.yaml", "- module: a\n- module: b"),
+        ("f.case.yaml", "---\nmodule: a\n---\nmodule: b\n---\n"),
+        ("f.case.json", '[{"module": "a"}, {"module": "b"}]'),
+        ("f.mlir", "// RUN: something\n// -----\na\n// -----\nb\n// ----------\nb\n"),
+    ],
+)
+def test_the_parts_of_a_file_are_numbered(path, content):
+    assert names(write(path, content)) == [f"{path}#1", f"{path}#2"]
+
+
+def test_a_part_keeps_the_line_numbers_of_its_file():
+    second = load_cases(write("f.mlir", "one\n// -----\nthree\n"))[1]
+    assert second.module.splitlines().index("three") == 2
+
+
+@pytest.mark.parametrize("path", ["softmax.case.yaml", "rounding.case.yaml", "running-total.mlir"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(path):
+    def saved(change):
+        for name in (path, "softmax.hlo"):
+            write(name, change((EXAMPLES / name).read_text()))
+        return load_cases(path)
+
+    assert saved(lambda text: "\ufeff" + text.replace("\n", "\r\n")) == saved(str)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("module: a\n\tinputs: []", "f.case.yaml: line 2: "),
+        ("module: a\nmodule: b", "line 2: found duplicate key"),
+        ("module: a".encode("utf-16"), "is not UTF-8 text"),
+        ("# nothing", "has no cases"),
+        ("&loop [*loop]", "contains itself"),
+        ("[" * 5000, "nested too deeply"),
+        ("module: !!python/name:os.system", "could not determine a constructor"),
+        ("module: a\ninputs: [!!int one]", "f.case.yaml: "),
+        ("module: a\ninputs: [2026-01-01]", "inputs[0]: holds a date"),
+        ('module: "\\ud800"', "f.case.yaml: module: "),
+        ("name: mine\nmodule_file: gone.hlo", "f.case.yaml: case 'mine': module_file: gone.hlo: No such file"),
+        ("module: a\nexpect: {outputs: [{file: gone.npy}]}", "expect.outputs[0]: gone.npy: No such file"),
+        ("module: a\ninputs: [{file: f.case.yaml}]", "inputs[0]: f.case.yaml: is not a .npy file"),
+        ("- {name: twin, module: a}\n- {name: twin, module: b}", "case 'twin': name: is taken"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(content, complaint):
+    with pytest.raises(Invalid) as refusal:
+        load_cases(write("f.case.yaml", content))
+    assert complaint in str(refusal.value)
+
+
+def test_aliases_that_multiply_are_refused_before_they_are_expanded():
+    levels = [f"- &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(12)]
+    with pytest.raises(TooLarge, match="aliases expanded"):
+        load_cases(write("f.case.yaml", "\n".join(["module: m", "inputs:", "- &a0 [0]", *levels])))
+
+
+def test_a_tensor_file_keeps_its_values_whatever_its_order_and_endianness():
+    np.save("x.npy", np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)))
+    (case,) = load_cases(write("in/f.case.yaml", "module: m\noverrides: {gpu: {inputs: [{file: ../x.npy}]}}"))
+    assert case.on("cuda", "cuda").inputs[0].array().tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("element", ELEMENT_TYPES, ids=lambda element: element.name)
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_every_type_survives_npy(element, shape):
+    array = np.ones(shape, element.dtype)
+    assert np.load(io.BytesIO(to_npy(array))).shape == shape
+    again = from_npy(to_npy(array), element.name).array()
+    assert (again.dtype, again.shape, again.tobytes()) == (array.dtype, shape, array.tobytes())
+
+
+def test_an_npy_file_is_never_guessed_at():
+    with pytest.raises(ValueError, match="name its `dtype`"):
+        from_npy(to_npy(np.ones(2, ml_dtypes.bfloat16)))
+    with pytest.raises(ValueError, match="holds s32, not f32"):
+        from_npy(to_npy(np.ones(2, np.int32)), "f32")
+    with pytest.raises(ValueError, match="header claims"):
+        from_npy(to_npy(np.ones(2))[:-1])
+    np.save("objects.npy", np.array([{}]))
+    with pytest.raises(ValueError, match="Python objects"):
+        from_npy(Path("objects.npy").read_bytes())
+
+
+def test_the_published_schema_is_current_and_fits_the_examples():
+    schema = json.loads((ROOT / "schemas/case.schema.json").read_text())
+    assert schema == case_file_schema(), "run `make schema`"
+    for path in EXAMPLES.glob("*.case.yaml"):
+        jsonschema.validate(YAML(typ="safe").load(path), schema)
+    jsonschema.validate({"module": "m", "inputs": [{"file": "x.npy"}]}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"module": "m", "input": []}, schema)

@@ -1,0 +1,150 @@
+import signal
+import sys
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from lockstep_engine.backends import BUILT_INS
+from lockstep_schemas.case import Case
+from lockstep_schemas.limits import Limits
+from lockstep_workers.supervisor import Abandoned, CannotServe, Supervisor
+from tests.samples import ABORTS, failing, passing, spinning
+from tests.services import eventually, process
+
+
+@pytest.fixture
+def supervisor():
+    with closing(Supervisor(BUILT_INS["cpu"], (), Limits())) as started:
+        yield started
+
+
+def run(supervisor, case, *arguments):
+    return supervisor.run(Case(**case).on("cpu", "cpu"), *arguments)[0]
+
+
+def runners(parent=None):
+    found = []
+    for child in psutil.Process(parent).children():
+        with suppress(psutil.Error):
+            found += [child] if "lockstep_engine.runner" in child.cmdline() else []
+    return found
+
+
+def test_a_runner_stays_warm_from_case_to_case(supervisor):
+    outcome = run(supervisor, passing())
+    warm = runners()
+    assert [outcome.verdict, run(supervisor, failing()).verdict] == ["pass", "fail"]
+    assert run(supervisor, {"module": "nonsense"}).verdict == "error"
+    assert runners() == warm != []
+    assert outcome.fingerprint.platform == "cpu"
+
+
+def test_an_abort_is_that_cases_crash_and_the_next_is_unharmed(supervisor):
+    crash = run(supervisor, {"module": ABORTS})
+    assert (crash.verdict, crash.signal, crash.stage) == ("crash", "SIGABRT", "load")
+    assert "Check failed" in crash.message
+    assert "Check failed" in crash.stderr
+    assert run(supervisor, passing()).verdict == "pass"
+
+
+def test_a_hang_is_that_cases_timeout_and_the_next_is_unharmed(supervisor):
+    supervisor.ready()
+    (hung,) = runners()
+    assert run(supervisor, spinning(timeout=1)).verdict == "timeout"
+    assert not hung.is_running()
+    assert run(supervisor, passing()).verdict == "pass"
+
+
+@pytest.mark.parametrize(("deaths", "verdict"), [(1, "timeout"), (2, "crash")])
+def test_a_case_whose_runner_dies_is_tried_once_more(supervisor, deaths, verdict):
+    killed = []
+
+    def kill_a_busy_runner():
+        if len(killed) < deaths and supervisor._fingerprint:
+            killed.extend(set(runners()) - set(killed))
+            killed[-1].kill()
+        return True
+
+    assert run(supervisor, spinning(timeout=2), kill_a_busy_runner).verdict == verdict
+    assert len(killed) == deaths
+
+
+def test_memory_that_no_plan_foretold_is_that_cases_error():
+    # Reading the constant for the check takes a gigabyte, before anything is compiled.
+    module = """!t = tensor<250000000xf32>
+      func.func @main() { %c = stablehlo.constant dense<1.0> : !t
+        stablehlo.custom_call @check.expect_eq(%c, %c) : (!t, !t) -> ()
+        return }"""
+    with closing(Supervisor(BUILT_INS["cpu"], (), Limits(job_bytes="700MiB"))) as supervisor:
+        outcome = run(supervisor, {"module": module})
+        assert outcome.verdict == "error"
+        assert "memory grew past the limit of 700.0MiB (LOCKSTEP_MAX_JOB_BYTES)" in outcome.message
+        assert run(supervisor, passing()).verdict == "pass"
+
+
+def test_a_job_that_is_no_longer_wanted_is_stopped(supervisor):
+    supervisor.ready()
+    with pytest.raises(Abandoned):
+        run(supervisor, spinning(), lambda: False)
+    assert runners() == []
+
+
+def test_a_runner_holds_no_credentials(supervisor, monkeypatch):
+    for name in ("LOCKSTEP_DATABASE_URL", "PGPASSWORD", "SOME_CLOUD_KEY"):
+        monkeypatch.setenv(name, "secret")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
+    assert supervisor.ready().flags == "--xla_cpu_enable_fast_math=false"
+    assert "secret" not in runners()[0].environ().values()
+
+
+def test_lapack_works_in_a_runner_that_has_imported_nothing_else(supervisor):
+    import jax
+
+    matrix = np.array([[4.0, 2], [2, 10]])
+    module = jax.jit(jax.numpy.linalg.cholesky).lower(matrix).as_text()
+    case = {"module": module, "inputs": [matrix], "expect": {"outputs": [[[2, 0], [1, 3]]]}}
+    assert run(supervisor, case).verdict == "pass"
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm", "tpu"])
+def test_without_its_hardware_no_runner_is_even_started(name):
+    with pytest.raises(CannotServe, match="this host has none"):
+        Supervisor(replace(BUILT_INS[name], present=lambda: False), (0,), Limits()).ready()
+    assert runners() == []
+
+
+def test_a_gpu_that_does_not_answer_is_not_replaced_by_the_cpu():
+    seemingly_there = replace(BUILT_INS["cuda"], present=lambda: True, plugin=None)
+    with pytest.raises(CannotServe, match="cuda cannot start"):
+        Supervisor(seemingly_there, (999,), Limits()).ready()
+
+
+def test_a_hung_runner_dies_with_its_worker():
+    script = f"""
+from lockstep_workers.supervisor import *
+from lockstep_engine.backends import BUILT_INS
+supervisor = Supervisor(BUILT_INS["cpu"], (), Limits())
+supervisor.ready()
+supervisor.run(Variant(module={spinning()["module"]!r}, inputs=[1]), lambda: not print(flush=True))
+"""
+    with process([sys.executable, "-c", script], stop=signal.SIGKILL, stdout=-1) as worker:
+        worker.stdout.readline()
+        (runner,) = runners(worker.pid)
+
+    def is_gone():
+        with suppress(psutil.NoSuchProcess):
+            return runner.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert eventually(is_gone, "the runner's end")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.device(name)) for name in BUILT_INS])
+def test_each_backend_judges_on_its_own_hardware(name):
+    with closing(Supervisor(BUILT_INS[name], (0,), Limits())) as supervisor:
+        outcomes = [run(supervisor, case) for case in (passing(), failing())]
+    assert [each.verdict for each in outcomes] == ["pass", "fail"]
+    assert outcomes[0].fingerprint.platform == BUILT_INS[name].platform
