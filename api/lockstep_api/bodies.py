@@ -3,8 +3,8 @@
 import posixpath
 from typing import Any
 
-import pydantic_core
 from fastapi import HTTPException, Request
+from python_multipart.multipart import parse_options_header
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
@@ -13,32 +13,41 @@ from lockstep_schemas.files import cases_of
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.run import RunRequest, parse_labels, run_request
+from lockstep_schemas.strict_json import parse_json
 
 _SPARE_FORM_FIELDS = 1000
+_ENDING_BYTES = 1024
 
 
 async def read_run_request(request: Request, limits: Limits) -> RunRequest:
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    request = _within_the_limit(request, limits)
-    if media_type == "application/json":
+    media_type, parameters = parse_options_header(request.headers.get("content-type"))
+    ending = bytearray()
+    request = _within_the_limit(request, limits, ending)
+    if media_type.lower() == b"application/json":
         return await run_in_threadpool(_from_json, await request.body(), limits)
-    if media_type == "multipart/form-data":
+    if media_type.lower() == b"multipart/form-data":
         async with request.form(max_files=limits.cases + _SPARE_FORM_FIELDS) as form:
+            if b"--%s--" % parameters[b"boundary"] not in ending:  # The parser drops a last part that was cut off.
+                raise HTTPException(400, "the form is cut off: it does not end with its closing boundary")
             return await run_in_threadpool(_from_form, form, limits)
     raise HTTPException(
         415, "send JSON with `Content-Type: application/json`, or a form with `curl -F file=@module.hlo`"
     )
 
 
-def _within_the_limit(request: Request, limits: Limits) -> Request:
-    """Refuses a body that says it is too large before reading any, and one that does not say as it arrives."""
+def _within_the_limit(request: Request, limits: Limits, ending: bytearray) -> Request:
+    """Refuses a body that says it is too large before reading any, and one that does not say as it arrives.
+
+    `ending` is kept filled with the last of what has arrived.
+    """
     limits.enforce("request_bytes", int(request.headers.get("content-length", 0)), "the request")
     received = 0
 
     async def receive() -> Message:
         nonlocal received
         message = await request.receive()
-        received += len(message.get("body", b""))
+        received += len(chunk := message.get("body", b""))
+        ending[:] = (ending + chunk[-_ENDING_BYTES:])[-_ENDING_BYTES:]
         limits.enforce("request_bytes", received, "the request")
         return message
 
@@ -46,12 +55,12 @@ def _within_the_limit(request: Request, limits: Limits) -> Request:
 
 
 def _from_json(body: bytes, limits: Limits) -> RunRequest:
-    return run_request(_json(body.removeprefix(b"\xef\xbb\xbf"), "the body"), limits)
+    return run_request(_json(body, "the body"), limits)
 
 
 def _json(text: str | bytes, what: str) -> Any:
     try:
-        return pydantic_core.from_json(text)
+        return parse_json(text)
     except ValueError as error:
         raise HTTPException(400, f"{what} is not JSON: {error}") from None
 

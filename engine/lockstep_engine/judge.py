@@ -76,7 +76,7 @@ def judge(
 
 def _verdict(job: Job, device: xla.Device, platform: str, log: Log) -> tuple[Verdict, str]:
     case = job.case
-    program = load(case.source or b"")
+    program = load(b"\n" * (case.module_line - 1) + (case.source or b""))
     log.facts |= {"route": program.route, "lifted": len(program.lifted)}
     runnable = case.inputs is not None or not program.parameters
     inputs = bind_inputs(case.inputs or [], program.parameters) + program.lifted if runnable else []

@@ -50,8 +50,7 @@ def lift(module: ir.Module, entry: ir.Operation) -> tuple[list[Array], list[Chec
         return [], []
     inputs = _lift_calls_of_inputs(module, entry)
     _erase_unused_constants(module, entry)
-    computes_its_inputs = not inputs and "inputs" in functions(module)
-    if computes_its_inputs or any(call.parent != entry for call in _check_calls(module.operation)):
+    if not inputs or any(call.parent != entry for call in _check_calls(module.operation)):
         inline_calls(module, entry)
     for call in _check_calls(module.operation):
         if call.parent != entry:

@@ -77,6 +77,10 @@ def parse_hlo(text: str) -> Any:
         raise Refusal(complaint[place.end() :].rstrip(), line=int(place[1])) from None
 
 
+def _entry_name(module: Any) -> str:
+    return str(re.findall(r"^ENTRY (\S+)", module.to_string(_hlo.HloPrintOptions.short_parsable()), re.MULTILINE)[0])
+
+
 def convert_hlo(module: Any) -> bytes:
     """StableHLO bytecode. Converting renames, folds, flattens tuples, and drops layouts and replica counts."""
     with _as_refusal():
@@ -98,14 +102,13 @@ class Executable:
     @property
     def is_constant(self) -> bool:
         """Whether the optimized program reads no argument and computes nothing."""
-        computations = self._loaded.hlo_modules()[0].computations()
-        entry = computations[-1].instructions()  # Both lists are in post-order.
+        module = self._loaded.hlo_modules()[0]
+        computations = module.computations()
+        entry = next(each for each in computations if each.name == _entry_name(module)).instructions()
         if any(each.opcode.name == "kParameter" and each.users() for each in entry):
             return False
-        everything = (each for computation in computations for each in computation.instructions())
-        return any(each.opcode.name == "kConstant" for each in entry) and all(
-            _MOVES_DATA.fullmatch(each.opcode.name) for each in everything
-        )
+        opcodes = {each.opcode.name for computation in computations for each in computation.instructions()}
+        return "kConstant" in opcodes and all(map(_MOVES_DATA.fullmatch, opcodes))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         with _as_refusal():

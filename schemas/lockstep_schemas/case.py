@@ -73,6 +73,8 @@ class Variant(Written):
     """HLO or StableHLO text."""
     module_base64: Binary | None = Field(None, repr=False)
     """The module's bytes, in place of `module`."""
+    module_line: Annotated[StrictInt, Field(ge=1, le=2**26)] = 1
+    """The line of its file at which the module begins, so that messages point into that file."""
     inputs: list[Tensor] | None = None
     """One for each parameter, tuples flattened."""
     timeout: Seconds | None = None
@@ -140,5 +142,5 @@ def _merged(base: Any, override: Any) -> Any:
     changes = {key: _merged(getattr(base, key), getattr(override, key)) for key in override.model_fields_set}
     if isinstance(override, Variant):
         given = override if override.source is not None else base
-        changes |= {"module": given.module, "module_base64": given.module_base64}
+        changes |= {key: getattr(given, key) for key in ("module", "module_base64", "module_line")}
     return base.model_copy(update=changes)

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import pydantic_core
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 
 from lockstep_schemas.case import Case
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.model import Written
 from lockstep_schemas.npy import from_npy
 from lockstep_schemas.refusals import Invalid, Location, field_path, validated
+from lockstep_schemas.strict_json import parse_json
 
 Read = Callable[[str], bytes]
 """The bytes of a file, by its path. Raises `Invalid` with the reason if there are none."""
@@ -49,7 +49,8 @@ def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
         entries = _entries(path, _text(path, data), limits)
     else:
         limits.enforce("module_bytes", len(data), f"{path}: module")
-        entries = [{"module": part} for part in _parts(_text(path, data))]
+        entries = _parts(_text(path, data))
+    limits.enforce("cases", len(entries), f"{path}: the number of cases")
 
     def beside(name: str) -> bytes:
         return read(posixpath.normpath(posixpath.join(posixpath.dirname(path), name)))
@@ -78,35 +79,32 @@ def _text(path: str, data: bytes) -> str:
         raise Invalid(f"{path}: is not UTF-8 text ({error.reason} at byte {error.start})") from None
 
 
-def _parts(text: str) -> list[str]:
-    """A file's `// -----` parts. Each keeps its line numbers, so that an error points into the file."""
-    parts, lines_before = [], 0
+def _parts(text: str) -> list[dict[str, Any]]:
+    """A case for each of a file's `// -----` parts."""
+    parts, line = [], 1
     for part in _PART_RULE.split(text):
         if _CODE_LINE.search(part):
-            parts.append("\n" * lines_before + part)
-        lines_before += part.count("\n")
-    return parts or [text]
+            parts.append({"module": part, "module_line": line})
+        line += part.count("\n")
+    return parts or [{"module": text}]
 
 
 def _entries(path: str, text: str, limits: Limits) -> list[Any]:
+    size = 0
     try:
         if path.lower().endswith(".json"):
-            documents = [pydantic_core.from_json(text)]
+            documents = [parse_json(text)]
         else:
             documents = list(YAML(typ="safe", pure=True).load_all(text))
-            limits.enforce("request_bytes", _expanded_size(documents, {}), f"{path}, with its aliases expanded,")
+            size = _expanded_size(documents, {})
     except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise Invalid(f"{path}: {line}{error.problem}") from None
     except RecursionError:
         raise Invalid(f"{path}: is nested too deeply, or contains itself") from None
-    except (
-        YAMLError,
-        ValueError,
-        TypeError,
-        LookupError,
-    ) as error:  # The last three: a value unlike its tag.
-        raise Invalid(f"{path}: {error}") from None
+    except Exception as error:  # On a value unlike its tag, the YAML reader raises whatever Python does.
+        raise Invalid(f"{path}: {str(error) or 'is not valid YAML'}") from None
+    limits.enforce("request_bytes", size, f"{path}, with its aliases expanded,")
     entries = [
         entry
         for document in documents

@@ -35,13 +35,15 @@ def _shortest(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _search(folder: Path) -> Iterator[Path]:
+def _search(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in above:
+        return
     try:
         for path in sorted(folder.iterdir()):
             if path.name.startswith("."):
                 continue
             if path.is_dir():
-                yield from _search(path)
+                yield from _search(path, (*above, folder.resolve()))
             elif path.name.lower().endswith(CASE_SUFFIXES + MODULE_SUFFIXES) or _is_hlo_dump(path):
                 yield path
     except OSError as error:  # To pass over a folder in silence would be to pass its cases.

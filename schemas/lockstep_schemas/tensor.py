@@ -95,12 +95,15 @@ def _literal(value: Any, depth: int = 0) -> Any:
         return [_literal(each, depth + 1) for each in value]
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, int) and value.bit_length() > 1024:
+        raise ValueError("holds a number that is too large for any type")
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, float | complex):
         return str(value)
     if isinstance(value, str):
-        number(value)
+        if "inf" in str(number(value)) and "inf" not in value.lower():
+            raise ValueError(f"holds {value[:40]}, which is too large for any type")
         return value
     found = "null" if value is None else f"a {type(value).__name__}"
     raise ValueError(f"holds {found} where a number belongs")

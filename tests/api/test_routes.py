@@ -106,6 +106,16 @@ def test_a_form_takes_modules_and_case_files_with_the_files_that_they_name(live_
     assert (run["suite"], run["labels"]) == ("forms", {"a": "1", "b": "x=y"})
 
 
+def test_a_form_that_is_cut_off_or_json_with_a_key_twice_is_refused_whole(api):
+    part = '--x\r\nContent-Disposition: form-data; name="file"; filename="{}.hlo"\r\n\r\nmodule\r\n'
+    form = {"Content-Type": "multipart/form-data; boundary=x"}
+    body = part.format("a") + part.format("b")
+    assert "cut off" in problem(api.post("/v1/runs", content=body, headers=form), 400)
+    assert api.post("/v1/runs", content=body + "--x--\r\n", headers=form).json()["total"] == 2
+    twice = '{"cases": [{"module": "a"}], "cases": [{"module": "b"}]}'
+    assert "'cases'" in problem(api.post("/v1/runs", content=twice, headers={"Content-Type": "application/json"}), 400)
+
+
 def test_the_examples_in_the_openapi_document_fit_its_schema_and_pass(live_api):
     document = live_api.get("/openapi.json").json()
     body = document["paths"]["/v1/runs"]["post"]["requestBody"]["content"]["application/json"]

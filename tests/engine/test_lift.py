@@ -90,6 +90,15 @@ def test_a_check_in_a_called_function_is_judged(judge, operands, verdict):
     assert judge(inline(f"call @verify({operands}) : (!t, !t) -> ()", "return") + callee).verdict == verdict
 
 
+def test_the_constants_of_a_called_function_are_inputs_too(judge):
+    callee = """func.func private @sum() -> !t {
+      %one = stablehlo.constant dense<1> : !t
+      %sum = stablehlo.add %one, %one : !t
+      return %sum : !t }"""
+    outcome = judge(inline("%v = call @sum() : () -> !t", eq("%v", "%two"), "return") + callee)
+    assert (outcome.verdict, outcome.folded, outcome.lifted) == ("pass", False, 1)
+
+
 def test_a_check_that_cannot_be_judged_is_never_dropped(judge):
     fine = eq("%two", "%two")
     never_called = inline(fine, "return") + f"func.func @other(%a: !t, %b: !t) {{ {eq('%a', '%b')} return }}"

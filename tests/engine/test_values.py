@@ -165,5 +165,9 @@ def test_an_output_too_large_to_keep_is_still_judged(judge):
 def test_a_program_reduced_to_constants_is_marked(judge):
     constants = "ENTRY e { c = f32[2] constant({1, 2})\n ROOT r = f32[2] multiply(c, c) }"
     assert judge(constants, [], [[1, 4]]).folded
+    times_zero = """ENTRY e { p = s32[4] parameter(0)
+      z = s32[4] constant({0, 0, 0, 0})
+      ROOT r = s32[4] multiply(p, z) }"""
+    assert judge(times_zero, [[1, 2, 3, 4]], [[0] * 4]).folded
     assert not judge(DOUBLE, [[1, 2, 3]], [[2, 4, 6]]).folded
     assert not judge(NAMED, [1, 2], [1, 2]).folded

@@ -56,7 +56,7 @@ def test_the_parts_of_a_file_are_numbered(path, content):
 
 def test_a_part_keeps_the_line_numbers_of_its_file():
     second = load_cases(write("f.mlir", "one\n// -----\nthree\n"))[1]
-    assert second.module.splitlines().index("three") == 2
+    assert second.module_line + second.module.splitlines().index("three") == 3
 
 
 @pytest.mark.parametrize("path", ["softmax.case.yaml", "rounding.case.yaml", "running-total.mlir"])
@@ -80,6 +80,10 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(path):
         ("[" * 5000, "nested too deeply"),
         ("module: !!python/name:os.system", "could not determine a constructor"),
         ("module: a\ninputs: [!!int one]", "f.case.yaml: "),
+        ("%YAML 1.3\n---\nmodule: a", "f.case.yaml: "),
+        ('name: "\\UFFFFFFFF"', "f.case.yaml: "),
+        (f"module: a\ninputs: [0x{'f' * 4000}]", "too large for any type"),
+        ("module: a\ninputs: ['1e400']", "too large for any type"),
         ("module: a\ninputs: [2026-01-01]", "inputs[0]: holds a date"),
         ('module: "\\ud800"', "f.case.yaml: module: "),
         ("name: mine\nmodule_file: gone.hlo", "f.case.yaml: case 'mine': module_file: gone.hlo: No such file"),
@@ -92,6 +96,17 @@ def test_a_bad_file_is_refused_with_the_cause(content, complaint):
     with pytest.raises(Invalid) as refusal:
         load_cases(write("f.case.yaml", content))
     assert complaint in str(refusal.value)
+
+
+def test_a_json_key_that_stands_twice_is_refused():
+    with pytest.raises(Invalid, match="duplicate key 'expect'"):
+        load_cases(write("f.case.json", '{"module": "m", "expect": {"outputs": [1]}, "expect": {}}'))
+
+
+def test_a_folder_that_links_to_itself_is_searched_once():
+    write("suite/m.hlo", DOUBLE)
+    Path("suite/self").symlink_to(".")
+    assert names("suite") == ["suite/m.hlo"]
 
 
 def test_aliases_that_multiply_are_refused_before_they_are_expanded():

@@ -82,7 +82,8 @@ def _interruptions() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         interrupted.set()
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hangup)}
     try:
         yield interrupted
     finally:
@@ -104,5 +105,6 @@ def _watch(source: Source, run_id: str, interrupted: threading.Event) -> Run:
             for backend in sorted(set(run.waiting_for) - told):
                 console.print(f"{run_id} is waiting: backend {backend} has no live worker")
             told = set(run.waiting_for)
-    console.print(f"cancelling {run_id}")
-    return source.cancel(run_id)
+    cancelled = source.cancel(run_id)  # First, since the terminal may be gone.
+    console.print(f"cancelled {run_id}")
+    return cancelled
