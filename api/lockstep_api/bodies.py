@@ -92,7 +92,7 @@ def _from_form(form: FormData, limits: Limits) -> RunRequest:
             raise Invalid(f"{path}: is not among the uploads; send it with -F 'file=@{path};filename={path}'")
         return files[path]
 
-    cases = cases_of([name for name in files if not name.endswith(".npy")], read, limits)
+    cases = cases_of([name for name in files if not name.endswith((".npy", ".npz"))], read, limits)
     if not cases:
         raise Invalid("file: upload at least one module or case file")
     return run_request({**fields, "cases": cases}, limits)

@@ -7,6 +7,8 @@ with lockstep.Client("http://127.0.0.1:8000") as client:
 """
 
 from lockstep.client import Client
+from lockstep.from_jax import case_from_jax
+from lockstep.running import run
 from lockstep_schemas.backend import Backend, Fingerprint
 from lockstep_schemas.case import Case
 from lockstep_schemas.comparison import Comparison
@@ -40,5 +42,7 @@ __all__ = [
     "Unauthorized",
     "Unreachable",
     "Verdict",
+    "case_from_jax",
     "load_cases",
+    "run",
 ]

@@ -53,7 +53,14 @@ _JAXLIB_KERNELS = {
         r"|hip_(cholesky_update|threefry2x32|digamma|lgamma)_ffi"
     ),
 }
+_BELONGS_TO = {
+    "cpu": ("lapack_", "blas_", "cpu_", "ducc_", "__onednn", "tridiagonal_solve_perturbed"),
+    "cuda": ("cusolver", "cusparse", "cublas", "cudnn", "cu_", "__cu", "mosaic_gpu", "CuteDSL"),
+    "rocm": ("hipsolver", "hipsparse", "hipblas", "hip_", "miopen"),
+    "tpu": ("tpu_",),
+}
 _HOST_TRANSFERS = ("infeed", "outfeed", "send", "recv")
+_NO_HOST = "waits for a host or a peer that a case does not have"
 
 
 def check_options(options: Mapping[str, bool | int]) -> None:
@@ -69,17 +76,44 @@ def check_options(options: Mapping[str, bool | int]) -> None:
             raise Refusal(f"compile option {name} must be {wanted}")
 
 
-def admit_ops(module: ir.Module, platform: str) -> None:
+def admit_ops(module: ir.Module, platform: str, *, interpreted: bool = False) -> None:
     """Refuses the ops that reach outside the program, and readies the kernels that are allowed."""
-    for op in mlir.walk(module.operation):
+    ops = list(mlir.walk(module.operation))
+    # Upstream's tests of several processes. They bring their own infeed, and send to one another.
+    if processes := [op for op in ops if op.name == "interpreter.run_parallel"]:
+        if not interpreted:
+            raise Unsupported(
+                "interpreter.run_parallel runs only on the interpreter", mlir.line_of(processes[0].location)
+            )
+        return
+    for op in ops:
         if op.name.partition(".")[2] in _HOST_TRANSFERS:
-            raise Unsupported(f"{op.name} waits for a host that a case does not have", mlir.line_of(op.location))
-        target = mlir.call_target(op)
-        if target is None or _REWRITTEN_BY_XLA.fullmatch(target):
-            continue
-        owner = next((name for name, kernels in _JAXLIB_KERNELS.items() if kernels.fullmatch(target)), None)
-        if owner != platform:
-            reason = f"is a kernel for {owner}, not {platform}" if owner else "is not on the allow-list"
-            raise Unsupported(f"custom call {target} {reason}", mlir.line_of(op.location))
-        if owner == "cpu":
+            raise Unsupported(f"{op.name} {_NO_HOST}", mlir.line_of(op.location))
+        if (target := mlir.call_target(op)) is not None:
+            _admit_call(target, platform, mlir.line_of(op.location))
+
+
+def admit_hlo(hlo: xla.Hlo, platform: str) -> None:
+    """Likewise, for a module that is not converted."""
+    for name in _HOST_TRANSFERS:
+        if name in hlo.opcodes:
+            raise Unsupported(f"{name} {_NO_HOST}")
+    for target in re.findall(r'custom_call_target="((?:[^"\\]|\\.)*)"', hlo.text):
+        _admit_call(target, platform, None)
+
+
+def _admit_call(target: str, platform: str, line: int | None) -> None:
+    if _REWRITTEN_BY_XLA.fullmatch(target):
+        return
+    if platform in _JAXLIB_KERNELS and _JAXLIB_KERNELS[platform].fullmatch(target):
+        if platform == "cpu":
             xla.load_lapack()
+        return
+    owner = next((name for name, prefixes in _BELONGS_TO.items() if target.startswith(prefixes)), platform)
+    if owner == platform:
+        raise Unsupported(f"custom call {target} is not on the allow-list", line)
+    raise Unsupported(
+        f"custom call {target} is a kernel for {owner}, not {platform}; export the function for all platforms, "
+        "as lockstep.case_from_jax does",
+        line,
+    )

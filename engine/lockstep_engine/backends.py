@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep_engine import host
+from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.refusals import Conflict, Invalid
 
 Environment = Mapping[str, str]
@@ -82,6 +83,7 @@ BUILT_INS = {
     backend.name: backend
     for backend in (
         BuiltIn("cpu", "cpu"),
+        *(BuiltIn(name, "cpu") for name in REFERENCES),
         # A compile accepts xla_cpu_max_isa as an option, but only XLA_FLAGS gives it any effect.
         BuiltIn(
             "cpu-avx2",

@@ -1,6 +1,6 @@
 """One tensor held against another, element by element."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -94,10 +94,11 @@ def _errors(got: Array, wanted: Array, element: ElementType, rule: Rule, any_nan
         return _integer_errors(got, wanted)
     parts = [(got.real, wanted.real), (got.imag, wanted.imag)] if element.kind == "complex" else [(got, wanted)]
     floors = rule.rel_floor or [0.0] * len(parts)
-    return reduce(
+    errors = reduce(
         _Errors.__and__,
         (_float_errors(*part, element.part, rule, floor, any_nan) for part, floor in zip(parts, floors, strict=True)),
     )
+    return replace(errors, within=errors.within & (errors.ulp >= rule.min_ulp)) if rule.min_ulp else errors
 
 
 def _integer_errors(got: Array, wanted: Array) -> _Errors:

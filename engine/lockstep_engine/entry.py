@@ -1,5 +1,6 @@
 """The entry function: finding it, and changing what it takes and returns."""
 
+import re
 from collections.abc import Sequence
 
 from lockstep_engine import mlir
@@ -43,10 +44,29 @@ def result_names(entry: ir.Operation) -> list[str | None]:
     ]
 
 
+def parameter_names(entry: ir.Operation) -> list[str | None]:
+    """The names that JAX gives arguments, such as `params['w']`, or else those of HLO's parameters."""
+    arguments = mlir.body(entry).arguments
+    found = (re.match(r'loc\("([^"]+)"[()]', str(argument.location)) for argument in arguments)
+    return [name[1].replace("\\\\", "") if name else None for name in found]
+
+
 def add_parameter(entry: ir.Operation, type_: ir.Type) -> ir.Value:
     block = mlir.body(entry)
     _retype(entry, [*_attributes(entry, "arg_attrs", len(block.arguments)), {}], type_)
     return block.add_argument(type_, ir.Location.unknown())
+
+
+def remove_parameter(entry: ir.Operation, index: int) -> None:
+    """It must be unused."""
+    attributes = _attributes(entry, "arg_attrs", len(mlir.body(entry).arguments))
+    mlir.body(entry).erase_argument(index)
+    _retype(entry, attributes[:index] + attributes[index + 1 :])
+
+
+def retype_parameter(entry: ir.Operation, parameter: ir.Value, type_: ir.Type) -> None:
+    parameter.set_type(type_)
+    _store_type(entry, [argument.type for argument in mlir.body(entry).arguments])
 
 
 def set_results(entry: ir.Operation, values: Sequence[ir.Value]) -> None:
@@ -84,6 +104,23 @@ def flatten_tuples(entry: ir.Operation) -> None:
         set_results(entry, leaves)
 
 
+def drop_tokens(entry: ir.Operation) -> None:
+    """A token only orders side effects, so there is nothing to give for one, or to compare."""
+    block = mlir.body(entry)
+    for index, parameter in reversed(list(enumerate(block.arguments))):
+        if _is_token(parameter):
+            with ir.InsertionPoint.at_block_begin(block):
+                parameter.replace_all_uses_with(mlir.build("after_all", parameter.type, []))
+            remove_parameter(entry, index)
+    results = list(returning(entry).operands)
+    if any(map(_is_token, results)):
+        set_results(entry, [value for value in results if not _is_token(value)])
+
+
+def _is_token(value: ir.Value) -> bool:
+    return str(value.type) == "!stablehlo.token"
+
+
 def _members(tuple_type: ir.TupleType) -> list[ir.Type]:
     return [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
 
@@ -92,7 +129,7 @@ def _gathered(block: ir.Block, type_: ir.Type) -> ir.Value:
     if not isinstance(type_, ir.TupleType):
         return block.add_argument(type_, ir.Location.unknown())
     members = [_gathered(block, member) for member in _members(type_)]
-    return ir.Operation.create("stablehlo.tuple", [type_], members).result
+    return mlir.build("tuple", type_, members)
 
 
 def _leaves(value: ir.Value) -> list[ir.Value]:
@@ -100,8 +137,7 @@ def _leaves(value: ir.Value) -> list[ir.Value]:
         return [value]
     leaves = []
     for index, member in enumerate(_members(value.type)):
-        attributes = {"index": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), index)}
-        leaves += _leaves(ir.Operation.create("stablehlo.get_tuple_element", [member], [value], attributes).result)
+        leaves += _leaves(mlir.build("get_tuple_element", member, [value], index=f"{index} : i32"))
     return leaves
 
 

@@ -1,7 +1,9 @@
 """Replaces calls by the bodies of their functions. jaxlib's own inliner leaves `func.call` alone."""
 
+import re
+
 from lockstep_engine import mlir
-from lockstep_engine.entry import functions, returning
+from lockstep_engine.entry import functions
 from lockstep_engine.refusal import Refusal
 from lockstep_engine.xla import ir
 
@@ -22,24 +24,28 @@ def inline_calls(module: ir.Module, entry: ir.Operation) -> None:
                 raise Refusal(f"@{name} calls itself, and XLA has no recursion", mlir.line_of(call.location))
             copy = by_name[name].clone(ip=False).operation
             expand(copy, (*callers, name))
-            splice(copy, call)
+            splice(mlir.body(copy), list(call.operands), call)
             inlined.add(name)
 
     expand(entry, ("main",))
     named = {mlir.text_attribute(op, "decomposition") for op in mlir.walk(module.operation)}
+    named |= set(re.findall(r"@([\w.$-]+)", " ".join(mlir.attribute_text(op, "programs") for op in mlir.walk(entry))))
     named |= {callee_name(op) for name, kept in by_name.items() if name not in inlined for op in mlir.walk(kept)}
     if named.isdisjoint(inlined):
         for name in inlined:
             by_name[name].erase()
 
 
-def splice(owner: ir.Operation, place: ir.Operation) -> None:
-    """Moves the body of `owner` to where `place` is, with its operands as arguments, and erases `place`."""
-    for argument, operand in zip(mlir.body(owner).arguments, place.operands, strict=True):
-        argument.replace_all_uses_with(operand)
-    for result, value in zip(place.results, returning(owner).operands, strict=True):
-        result.replace_all_uses_with(value)
-    for op in mlir.children(owner)[:-1]:
+def splice(block: ir.Block, arguments: list[ir.Value], place: ir.Operation) -> list[ir.Value]:
+    """Moves the ops of `block` to where `place` is, and erases that. Returns what stands for its results."""
+    for argument, value in zip(block.arguments, arguments, strict=True):
+        argument.replace_all_uses_with(value)
+    *ops, last = (op.operation for op in block.operations)
+    results = list(last.operands)
+    for old, new in zip(place.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    for op in ops:
         op.move_before(place)
-    returning(owner).erase()
+    last.erase()
     place.erase()
+    return results

@@ -1,28 +1,62 @@
-"""A case's inputs, held against the module's parameters."""
+"""A case's tensors, matched with the module's parameters or results."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
+from lockstep_engine import shapes
 from lockstep_engine.literals import to_array
 from lockstep_engine.refusal import Refusal, counted
+from lockstep_engine.xla import Export, ir
 from lockstep_schemas.dtypes import Array, TensorType
 
 
-def bind_inputs(given: list[Any], parameters: list[TensorType]) -> list[Array]:
+def bind_inputs(
+    given: list[Any] | dict[str, Any], types: list[ir.Type], names: list[str | None], export: Export | None
+) -> list[Array]:
     """Each input as its parameter's type. XLA would take another type of the same size, and reinterpret it."""
-    if len(given) != len(parameters):
-        raise Refusal(f"the case gives {counted(len(given), 'input')}, but the module takes {listed(parameters)}")
+    if isinstance(given, dict):
+        given = by_name(given, names, "parameter", spare_ones=True)  # JAX drops the arguments that it does not use.
+    elif export and len(given) == export.arguments != len(types):
+        given = [given[index] for index in export.kept]
+    if len(given) != len(types):
+        takes = listed([shapes.described(each) for each in types])
+        raise Refusal(f"the case gives {counted(len(given), 'input')}, but the module takes {takes}")
     arrays = []
-    for index, (tensor, parameter) in enumerate(zip(given, parameters, strict=True)):
+    for index, (tensor, type_, name) in enumerate(zip(given, types, names, strict=True)):
+        parameter = shapes.largest(type_, f"parameter {index}")
         array = to_array(tensor, parameter, f"input {index}")
         found = TensorType.of(array)
-        if found != parameter:
+        if found.element != parameter.element or not shapes.admits(type_, found.shape):
             fault = f"has shape {list(found.shape)}" if found.element == parameter.element else f"is {found}"
-            raise Refusal(f"input {index} {fault}, but parameter {index} is {parameter}")
+            which = f"{index} ({name})" if name and "[" in name else index
+            raise Refusal(f"input {index} {fault}, but parameter {which} is {shapes.described(type_)}")
         arrays.append(array)
     return arrays
 
 
-def listed(types: list[TensorType]) -> str:
+def by_name(given: dict[str, Any], names: Sequence[str | None], role: str, *, spare_ones: bool = False) -> list[Any]:
+    """In the order of `names`. `params['w']` may be written `params.w` or `params/w`, and `result['a']` as `a`."""
+    keys = []
+    for index, name in enumerate(names):
+        matching = [name] if name in given else [key for key in given if _path(key) in (_path(name), (str(index),))]
+        if len(matching) != 1:
+            wanted = f"{role} {index} ({name})" if name else f"{role} {index}, which has no name but its index"
+            raise Refusal(f"{'several keys match' if matching else 'no key matches'} {wanted}: {listed(list(given))}")
+        keys += matching
+    if (spare := [key for key in given if key not in keys]) and not spare_ones:
+        raise Refusal(f"no {role} is named {spare[0]!r}; they are {listed([str(name) for name in names])}")
+    return [given[str(key)] for key in keys]
+
+
+def _path(name: str | None) -> tuple[str, ...] | None:
+    if name is None:
+        return None
+    words = tuple(re.findall(r"[^\[\]'\"./\\]+", name))
+    return words[1:] if len(words) > 1 and words[0] == "result" else words
+
+
+def listed(items: Sequence[object]) -> str:
     """`2: f32[2], s32[]`."""
-    names = [*map(str, types[:8]), *(["..."] if len(types) > 8 else [])]
-    return f"{len(types)}: {', '.join(names)}" if types else "none"
+    names = [*map(str, items[:8]), *(["..."] if len(items) > 8 else [])]
+    return f"{len(items)}: {', '.join(names)}" if items else "none"

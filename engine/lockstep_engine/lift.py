@@ -5,8 +5,10 @@ judged by the backend under test.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from lockstep_engine import mlir, xla
+from lockstep_engine.check_dialect import MARK
 from lockstep_engine.entry import add_parameter, functions, returning, set_results
 from lockstep_engine.inline import callee_name, inline_calls
 from lockstep_engine.refusal import Refusal, Unsupported
@@ -20,8 +22,9 @@ CHECK_RULES = {
     "check.expect_close": Rule(source="check", ulp=3),
     "check.eq": Rule(source="check", abs=1e-4),
 }
+"""For checks that are written as custom calls."""
 
-_STATIC_OPERANDS_FROM = {
+STATIC_OPERANDS_FROM = {
     "stablehlo.dynamic_broadcast_in_dim": 1,
     "stablehlo.dynamic_conv": 2,
     "stablehlo.dynamic_gather": 2,
@@ -46,6 +49,10 @@ class Check:
 
 def lift(module: ir.Module, entry: ir.Operation) -> tuple[list[Array], list[Check]]:
     """Rewrites a module that has check calls. Returns the values of the added parameters, and the checks."""
+    for op in [op for op in mlir.walk(module.operation) if op.name in ("interpreter.print", "interpreter.probe")]:
+        for value in op.results:  # They only show a value.
+            value.replace_all_uses_with(op.operands[0])
+        op.erase()
     if not _check_calls(module.operation):
         return [], []
     inputs = _lift_calls_of_inputs(module, entry)
@@ -108,7 +115,7 @@ def _lift_calls_of_inputs(module: ir.Module, entry: ir.Operation) -> list[Array]
 
 def _lift_constants(module: ir.Module, entry: ir.Operation) -> list[Array]:
     """A test that does not say which constants are its inputs: all of the entry's are, but for shapes."""
-    shapes = _shape_sources(entry)
+    shapes = shape_sources(entry)
     inputs = [
         _as_parameter(entry, value, constant)
         for op in mlir.children(entry)
@@ -120,12 +127,12 @@ def _lift_constants(module: ir.Module, entry: ir.Operation) -> list[Array]:
     return inputs
 
 
-def _shape_sources(entry: ir.Operation) -> set[ir.Operation]:
+def shape_sources(entry: ir.Operation) -> set[ir.Operation]:
     pending = [
         operand
         for op in mlir.walk(entry)
-        if op.name in _STATIC_OPERANDS_FROM
-        for operand in list(op.operands)[_STATIC_OPERANDS_FROM[op.name] :]
+        if op.name in STATIC_OPERANDS_FROM
+        for operand in list(op.operands)[STATIC_OPERANDS_FROM[op.name] :]
     ]
     sources = set()
     while pending:
@@ -148,18 +155,17 @@ def _lift_checks(module: ir.Module, entry: ir.Operation) -> list[Check]:
     checks = []
     for call in calls:
         target, line = str(mlir.call_target(call)), mlir.line_of(call.location)
-        if target not in CHECK_RULES:
-            raise Unsupported(f"{target} is not a check; there are {', '.join(CHECK_RULES)}", line)
-        if len(call.operands) != 2:
-            raise Refusal(f"{target} takes two operands: the actual value and the expected one", line)
-        actual, expected = call.operands
+        rule = _rule(call, target, line)
+        if len(call.operands) != (1 if target.endswith("_const") else 2):
+            raise Refusal(f"{target} takes the actual value and the expected one", line)
+        actual, expected = call.operands[0], call.operands[len(call.operands) - 1]
         if _constant_behind(module, expected) is None and _constant_behind(module, actual) is not None:
             actual, expected = expected, actual
-        constant = _constant_behind(module, expected)
+        constant = call if target.endswith("_const") else _constant_behind(module, expected)
         checks.append(
             Check(
                 subject=f"{target} at line {line}" if line else target,
-                rule=CHECK_RULES[target],
+                rule=rule,
                 output=returned(actual),
                 expected=returned(expected) if constant is None else mlir.constant_value(constant),
             )
@@ -173,6 +179,22 @@ def _lift_checks(module: ir.Module, entry: ir.Operation) -> list[Check]:
             )
         call.erase()
     return checks
+
+
+def _rule(call: ir.Operation, target: str, line: int | None) -> Rule:
+    def given(name: str, default: Any) -> Any:
+        return call.attributes[name].value if name in call.attributes else default
+
+    match target if MARK in call.attributes else None:
+        case "check.expect_eq" | "check.expect_eq_const":
+            return Rule(source="check")
+        case "check.expect_almost_eq" | "check.expect_almost_eq_const":
+            return Rule(source="check", abs=given("tolerance", 1e-4))
+        case "check.expect_close":
+            return Rule(source="check", ulp=given("max_ulp_difference", 1), min_ulp=given("min_ulp_difference", None))
+        case None if target in CHECK_RULES:
+            return CHECK_RULES[target]
+    raise Unsupported(f"{target} is not a check that Lockstep knows", line)
 
 
 def _erase_unused_constants(module: ir.Module, entry: ir.Operation) -> None:

@@ -1,110 +1,115 @@
-"""A module's text to a program that is ready to compile."""
+"""A case's module to a program that is ready to compile."""
 
-import math
-import re
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property, partial
 
-from lockstep_engine import mlir, xla
-from lockstep_engine.entry import find_entry, flatten_tuples, result_names, returning
+from lockstep_engine import mlir, shapes
+from lockstep_engine.entry import drop_tokens, find_entry, flatten_tuples, parameter_names, result_names, returning
+from lockstep_engine.generate import filling
+from lockstep_engine.inputs import bind_inputs
 from lockstep_engine.lift import Check, lift, own_results
-from lockstep_engine.refusal import Refusal, Unsupported
-from lockstep_engine.xla import ir
+from lockstep_engine.placement import devices_wanted
+from lockstep_engine.plain import Plain, plain_form
+from lockstep_engine.platforms import fix_platform_index, index_among, is_tagged
+from lockstep_engine.refusal import Refusal
+from lockstep_engine.source import Source, read
+from lockstep_engine.xla import Devices, ir
+from lockstep_schemas.case import Variant
 from lockstep_schemas.dtypes import Array, TensorType
-
-_COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_MLIR_START = re.compile(r'(?:\s|//[^\n]*)*+(?:module\s*[{@]|module\s+attributes\b|func\.func\b|sdy\.mesh\b|["#!])')
-_HLO_SIGN = re.compile(r"\bHloModule\b|\bENTRY\b|=\s*\(*\s*\w+\[")
-_ELIDED_HLO_CONSTANT = re.compile(r"%?([\w.-]+)\s*=[^=\n]*\bconstant\([^\n]*\.\.\.")
-_SHARDED_OVER = re.compile(r"devices=\[([\d,]+)\]")
-_PLACED_ON = re.compile(r"maximal device=(\d+)")
-_MESH_AXIS = re.compile(r'"=(\d+)')
+from lockstep_schemas.tensor import TypedTensor
 
 
 @dataclass(frozen=True)
 class Program:
+    source: Source
     module: ir.Module
-    route: Literal["verbatim", "converted"]
+    """For one platform, with static shapes, and with tensors alone for parameters and results."""
+    devices: Devices
+    platforms: list[str] | None
+    """Those that the module was written for."""
     parameters: list[TensorType]
-    """Those that the case must give."""
+    """Those that the case gives, or that are generated."""
+    parameter_names: list[str | None]
+    inputs: list[Array] | None
+    """None if they are to be generated."""
+    recorded_outputs: list[TypedTensor] | None
+    """A snapshot's, if the inputs are its own."""
     lifted: list[Array]
     """The values of the parameters after them, which were constants of a self-checking module."""
+    sizes: list[Array]
+    """The values of the last parameters, which say how much of the bounded ones is in use."""
     results: list[TensorType]
     result_names: list[str | None]
     own_results: int
     """How many of the results the module returned itself. The others are there to be checked."""
+    trims: shapes.Trims
     checks: list[Check]
+    notes: list[str]
+    """What Lockstep had to choose."""
+
+    @cached_property
+    def plain(self) -> Plain:
+        if self.source.unconverted:
+            raise self.source.unconverted
+        return plain_form(self.module, self.devices)
 
 
-def load(source: bytes) -> Program:
-    try:
-        text = source.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise Refusal("the module is not UTF-8 text; give it as HLO text or StableHLO text") from None
-    is_mlir = bool(_MLIR_START.match(text))
-    module = _from_mlir(text) if is_mlir else _from_hlo(text)
-    _need_one_device(_devices_wanted(module))
+def load(case: Variant, platform: str, *, as_reference: bool = False) -> Program:
+    """A reference takes a module that was written for other platforms too, as the first of them would."""
+    source = read(case.source or b"", case.module_line, partial(filling, case.seed) if case.fill_elided else None)
+    module = source.module
     entry = find_entry(module)
+    devices = devices_wanted(module, source.hlo)
+    platforms = _narrow(case, source, entry, platform, as_reference)
     flatten_tuples(entry)
-    arguments = list(mlir.body(entry).arguments)
+    drop_tokens(entry)
+
+    types, names = [each.type for each in mlir.body(entry).arguments], parameter_names(entry)
+    snapshot = source.snapshot if case.inputs is None else None
+    given = snapshot.inputs if snapshot else case.inputs
+    inputs = None if given is None and types else bind_inputs(given or [], types, names, source.export)
+    notes = [f"elided constants were filled from seed {case.seed}: {', '.join(source.filled)}"] if source.filled else []
+    if inputs is not None:
+        parameters = [TensorType.of(each) for each in inputs]
+    else:
+        parameters = [shapes.largest(each, f"parameter {index}") for index, each in enumerate(types)]
+        if any(map(shapes.is_unbounded, types)):
+            notes.append(f"with no inputs to tell, each dynamic dimension was set to {shapes.GENERATED_SIZE}")
+
     returned = len(own_results(entry))
     lifted, checks = lift(module, entry)
+    module = shapes.refined(module, entry, parameters + [TensorType.of(each) for each in lifted])
+    entry = find_entry(module)
+    sizes = shapes.size_bounded_parameters(entry, parameters)
     return Program(
+        source=source,
         module=module,
-        route="verbatim" if is_mlir else "converted",
-        parameters=[mlir.tensor_type(each.type, f"parameter {i}") for i, each in enumerate(arguments)],
+        devices=devices,
+        platforms=platforms,
+        parameters=parameters,
+        parameter_names=names,
+        inputs=inputs,
+        recorded_outputs=snapshot.outputs if snapshot else None,
         lifted=lifted,
-        results=[mlir.tensor_type(each.type, f"result {i}") for i, each in enumerate(returning(entry).operands)],
+        sizes=sizes,
+        results=[shapes.largest(each.type, f"result {i}") for i, each in enumerate(returning(entry).operands)],
         result_names=result_names(entry),
         own_results=returned,
+        trims=shapes.return_bounded_sizes(entry),
         checks=checks,
+        notes=notes,
     )
 
 
-def _from_mlir(text: str) -> ir.Module:
-    if (at := _code(text).find("dense_resource<__elided__>")) >= 0:
-        raise Refusal("a constant was left out when the module was printed", _code(text).count("\n", 0, at) + 1)
-    return mlir.parse(text)
-
-
-def _from_hlo(text: str) -> ir.Module:
-    code = _code(text)
-    if not _HLO_SIGN.search(code):
-        start = code.strip().partition("\n")[0][:60]
-        found = f"begins with {start!r}" if start else "is empty"
-        raise Refusal(f"the module is neither HLO text nor StableHLO text: it {found}")
-    if "..." in code and (elided := _ELIDED_HLO_CONSTANT.search(code)):
-        raise Refusal(  # The parser would fill it with data of its own invention.
-            f"constant {elided[1]} was printed as {{...}}, so its values are lost; "
-            "dump the module again with --xla_dump_large_constants",
-            code.count("\n", 0, elided.start()) + 1,
-        )
-    module = xla.parse_hlo(text)
-    # These two are gone once the module is converted.
-    _need_one_device(math.prod(map(int, re.findall(r"\b(?:replica_count|num_partitions)\s*=\s*(\d+)", code))))
-    return mlir.parse(xla.convert_hlo(module))
-
-
-def _code(text: str) -> str:
-    """`text` without its comments and strings, line for line."""
-    return _COMMENT_OR_STRING.sub(lambda found: "\n" * found[0].count("\n"), text)
-
-
-def _devices_wanted(module: ir.Module) -> int:
-    own = module.operation.attributes
-    counts = [math.prod(own[name].value for name in ("mhlo.num_replicas", "mhlo.num_partitions") if name in own)]
-    for op in mlir.walk(module.operation):
-        if op.name == "sdy.mesh":
-            counts.append(math.prod(map(int, _MESH_AXIS.findall(str(op.attributes["mesh"])))))
-        for name in ("mhlo.sharding", "arg_attrs", "res_attrs"):
-            if name in op.attributes:
-                text = str(op.attributes[name])
-                counts += [math.prod(map(int, tiles.split(","))) for tiles in _SHARDED_OVER.findall(text)]
-                counts += [int(device) + 1 for device in _PLACED_ON.findall(text)]
-    return max(counts)
-
-
-def _need_one_device(count: int) -> None:
-    """XLA would compile such a module for one device without complaint, and that is another program."""
-    if count > 1:
-        raise Unsupported(f"the module needs {count} devices, and a case runs on one")
+def _narrow(case: Variant, source: Source, entry: ir.Operation, platform: str, as_reference: bool) -> list[str] | None:
+    platforms = source.export.platforms if source.export else case.platform_index
+    if case.platform_index not in (None, platforms):
+        raise Refusal(f"platform_index differs from the artifact's own list: {', '.join(platforms or [])}")
+    if platforms is None:
+        if is_tagged(entry):
+            raise Refusal("the module's first argument is a platform index; list its platforms in platform_index")
+        return None
+    index = 0 if as_reference and platform not in platforms else index_among(platforms, platform)
+    if len(platforms) > 1 or not source.export:
+        fix_platform_index(source.module, entry, index)
+    return platforms

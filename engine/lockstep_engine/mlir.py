@@ -1,17 +1,19 @@
-"""Reading MLIR: its ops, their places, and its types and constants as ours."""
+"""Reading and building MLIR: its ops, their places, and its types and constants as ours."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from lockstep_engine.refusal import Refusal, Unsupported
 from lockstep_engine.xla import ir
 from lockstep_schemas.dtypes import ELEMENT_TYPES, Array, ElementType, TensorType
+from lockstep_schemas.tensor import TypedTensor
 
 _ELEMENTS = {element.mlir_name: element for element in ELEMENT_TYPES}
 _PLACE = re.compile(r'"-":(\d+):\d+')
-_DENSE = re.compile(r"dense<([^>]*)>")
+_DENSE = re.compile(r"dense<([^>]*)> : tensor<((?:\d+x)*)(complex<\w+>|\w+)")
+_COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _SCALAR = re.compile(r"[^\[\](),\s]+")
 
 
@@ -26,6 +28,17 @@ def parse(source: str | bytes) -> ir.Module:
             raise Refusal(first.message, line) from None
         name = re.match(r'loc\("([^"]+)"', str(first.location))  # What is left of an HLO instruction.
         raise Refusal(f"{name[1]}: {first.message}" if name else first.message) from None
+
+
+def without_comments(text: str, *, strings_too: bool = False) -> str:
+    """With blanks in their place, so that all else stays where it was. It serves for HLO too."""
+
+    def blanked(found: re.Match[str]) -> str:
+        if found[0].startswith('"') and not strings_too:
+            return found[0]
+        return "\n".join(" " * len(line) for line in found[0].split("\n"))
+
+    return _COMMENT_OR_STRING.sub(blanked, text)
 
 
 def line_of(location: ir.Location) -> int | None:
@@ -55,6 +68,29 @@ def producer(value: ir.Value) -> ir.Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def kind(op: ir.Operation) -> str:
+    """An op's name, or a custom call's target."""
+    return call_target(op) or str(op.name)
+
+
+def attribute_text(op: ir.Operation, name: str) -> str:
+    """As it is printed. Empty if there is none."""
+    return str(op.attributes[name]) if name in op.attributes else ""
+
+
+def integers(op: ir.Operation, name: str, field: str | None = None) -> list[int]:
+    """Of an integer or array attribute, or of one field of a structured one."""
+    text = attribute_text(op, name)
+    if text.startswith("dense<"):
+        return list(map(int, dense_value(text.replace("xindex>", "xi64>")).reshape(-1)))
+    found = re.search(rf"\b{field} = (\[[^\]]*\]|-?\d+)" if field else r"^(?:array<\w+:([^>]*)|(-?\d+))", text)
+    return list(map(int, re.findall(r"-?\d+", found[found.lastindex or 0]))) if found else []
+
+
 def text_attribute(op: ir.Operation, name: str) -> str | None:
     """The value of a string or symbol attribute."""
     return str(op.attributes[name].value) if name in op.attributes else None
@@ -65,13 +101,51 @@ def call_target(op: ir.Operation) -> str | None:
     return text_attribute(op, "call_target_name")
 
 
-def tensor_type(type_: ir.Type, what: str) -> TensorType:
-    """The type of a value that must cross between host and device."""
-    if not isinstance(type_, ir.RankedTensorType) or str(type_.element_type) not in _ELEMENTS:
+def element_or_none(type_: ir.Type) -> ElementType | None:
+    """None for a token, a tuple or a quantized tensor."""
+    return _ELEMENTS.get(str(type_.element_type)) if isinstance(type_, ir.RankedTensorType) else None
+
+
+def element_of(type_: ir.Type, what: str) -> ElementType:
+    """Of a value that must cross between host and device."""
+    if (element := element_or_none(type_)) is None:
         raise Unsupported(f"{what} is {type_}, and only tensors of numbers can be given or compared")
+    return element
+
+
+def tensor_type(type_: ir.Type, what: str) -> TensorType:
+    element = element_of(type_, what)
     if not type_.has_static_shape:
-        raise Unsupported(f"{what} is {type_}, and only static shapes can be given or compared")
-    return TensorType(_ELEMENTS[str(type_.element_type)], tuple(type_.shape))
+        raise Unsupported(f"{what} is {type_}, where a static shape is needed")
+    return TensorType(element, tuple(type_.shape))
+
+
+def build(name: str, type_: ir.Type, operands: Sequence[ir.Value], **attributes: str) -> ir.Value:
+    """A StableHLO op of one result, at the present insertion point. Its attributes are given as text."""
+    parsed = {key: ir.Attribute.parse(text) for key, text in attributes.items()}
+    return ir.Operation.create(f"stablehlo.{name}", [type_], list(operands), parsed).result
+
+
+def replace(op: ir.Operation, value: ir.Value) -> None:
+    op.result.replace_all_uses_with(value)
+    op.erase()
+
+
+def array_of(numbers: Iterable[int]) -> str:
+    return f"array<i64: {', '.join(map(str, numbers))}>"
+
+
+def dense(array: Array) -> str:
+    """The text of an attribute that holds `array`, bit for bit."""
+    tensor = TypedTensor.of(array)
+    elements = f'"0x{tensor.data.hex()}"' if tensor.data else ""
+    return f"dense<{elements}> : {tensor.type.mlir}"
+
+
+def constant(array: Array) -> ir.Value:
+    """At the present insertion point. It is parsed, as the bindings cannot hold a complex attribute."""
+    module = ir.Module.parse(f"%c = stablehlo.constant {dense(array)}")
+    return children(module.operation)[0].clone().result
 
 
 def is_plain_constant(op: ir.Operation | None) -> bool:
@@ -84,11 +158,17 @@ def is_plain_constant(op: ir.Operation | None) -> bool:
 
 
 def constant_value(op: ir.Operation) -> Array:
-    """A constant's exact bits. They are read from its text, as the bindings refuse bf16, f8, i4 and complex."""
-    type_ = tensor_type(op.result.type, "a constant")
-    found = _DENSE.search(op.get_asm(print_generic_op_form=True, use_local_scope=True, assume_verified=True))
-    if found is None:
-        raise Unsupported("a constant is not written as dense<...>", line_of(op.location))
+    """The exact bits of an op's `value`. They are read from its text: the bindings refuse bf16, f8, i4 and complex."""
+    text = op.get_asm(print_generic_op_form=True, use_local_scope=True, assume_verified=True)
+    return dense_value(text[max(0, text.find("value = ")) :], line_of(op.location))
+
+
+def dense_value(printed: str, line: int | None = None) -> Array:
+    """Of the first dense attribute in a text."""
+    found = _DENSE.search(printed)
+    if found is None or found[3] not in _ELEMENTS:
+        raise Unsupported("a constant is not written as dense<...> of numbers", line)
+    type_ = TensorType(_ELEMENTS[found[3]], tuple(map(int, found[2].split("x")[:-1])))
     text, size = found[1], int(np.prod(type_.shape))
     if text.startswith('"0x'):
         flat = _from_hex(bytes.fromhex(text[3:-1]), type_.element, size)

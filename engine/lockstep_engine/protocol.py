@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from pydantic import BaseModel
 
@@ -17,6 +17,19 @@ _NUMBER = struct.Struct("<Q")
 class Job(BaseModel):
     case: Variant
     limits: Limits
+    backend: str
+    """The name that the run knows it by."""
+    kind: str
+    """The built-in backend that it is."""
+    as_reference: bool = False
+    """Only compute the outputs, for others to be judged against."""
+    answered_by: str | None = None
+    answer: Outcome | None = None
+    """That of the reference which this job asked for. The bytes of its outputs follow, as blobs."""
+
+    @property
+    def seconds(self) -> float:
+        return self.case.timeout or self.limits.job_seconds
 
 
 class Reply(BaseModel):
@@ -27,9 +40,11 @@ class Reply(BaseModel):
     """Why the runner could not open its device."""
     stage: Stage | None = None
     outcome: Outcome | None = None
+    needs: str | None = None
+    """The reference that the job must wait for."""
 
 
-def send(channel: socket.socket, message: BaseModel, blobs: Sequence[bytes] = ()) -> None:
+def send(channel: socket.socket, message: BaseModel, blobs: Iterable[bytes] = ()) -> None:
     frames = [message.model_dump_json().encode(), *blobs]
     channel.sendall(b"".join(map(_NUMBER.pack, [len(frames), *map(len, frames)])))
     for frame in frames:

@@ -9,7 +9,7 @@ from lockstep_schemas.result import TensorRecord
 from lockstep_schemas.tensor import TypedTensor, digest
 
 
-def record(array: Array, name: str | None, kept_bytes: int, blobs: dict[str, bytes]) -> TensorRecord:
+def record(array: Array, name: str | None, kept_bytes: float, blobs: dict[str, bytes]) -> TensorRecord:
     """Describes `array`, and adds its bytes to `blobs` unless they are too many to keep."""
     tensor = TypedTensor.of(array)
     key, kept = digest(tensor.data), len(tensor.data) <= kept_bytes

@@ -7,16 +7,42 @@ class Refusal(Exception):
     """The case is at fault: its verdict is `error`, at the stage that raised this."""
 
     verdict = Verdict.ERROR
+    can_be_expected = True
+    """Whether it may satisfy `expect.error`. Lockstep's own limits say nothing of the module or the backend."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
 
+    @property
+    def message(self) -> str:
+        return f"line {self.line}: {self}" if self.line else str(self)
+
+
+class OverLimit(Refusal):
+    """The case needs more than the operator allows."""
+
+    can_be_expected = False
+
 
 class Unsupported(Refusal):
-    """The case is sound, and this backend lacks an op, type, custom call or option that it needs."""
+    """The case is sound, and Lockstep cannot run it on this backend."""
 
     verdict = Verdict.UNSUPPORTED
+    can_be_expected = False
+
+
+class Lacking(Unsupported):
+    """XLA itself says that it lacks an op, type, custom call or option."""
+
+    can_be_expected = True
+
+
+class Inconsistent(Refusal):
+    """The backend contradicts itself, which is wrong whatever was expected."""
+
+    verdict = Verdict.FAIL
+    can_be_expected = False
 
 
 def counted(number: int, noun: str) -> str:

@@ -30,9 +30,9 @@ def serve(backend: BuiltIn, channel: socket.socket) -> None:
         return
     send(channel, Reply(ready=fingerprint(backend, device)))
     while True:
-        job = Job.model_validate_json(receive(channel)[0])
-        outcome, blobs = judge(job, device, backend.platform, lambda stage: send(channel, Reply(stage=stage)))
-        send(channel, Reply(outcome=outcome), blobs)
+        message, blobs = receive(channel)
+        job = Job.model_validate_json(message)
+        send(channel, *judge(job, blobs, device, lambda stage: send(channel, Reply(stage=stage))))
 
 
 def fingerprint(backend: BuiltIn, device: xla.Device) -> Fingerprint:

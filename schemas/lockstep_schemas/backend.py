@@ -4,6 +4,9 @@ from datetime import datetime
 
 from lockstep_schemas.model import Reported
 
+INTERPRETER, STEPWISE = REFERENCES = ("interpreter", "cpu-stepwise")
+"""The backends that judge a case which expects nothing and names no other."""
+
 
 class Fingerprint(Reported):
     """All that is known to decide which bits a worker computes."""

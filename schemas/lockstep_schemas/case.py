@@ -1,20 +1,28 @@
 """A case: a module, its inputs, and what is expected of it."""
 
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
     StrictBool,
     StrictInt,
+    StringConstraints,
+    Tag,
     field_validator,
     model_validator,
 )
 
 from lockstep_schemas.model import BackendName, Name, Written
-from lockstep_schemas.tensor import Binary, Tensor
+from lockstep_schemas.tensor import Binary, Tensors
 
 GPU_PLATFORMS = ("cuda", "rocm")
+
+Distribution = Literal["default", "positive", "wide", "edge"]
+PassName = Annotated[str, StringConstraints(pattern=r"^[\w .()<>-]{1,200}$")]
 
 
 def _not_a_boolean(value: object) -> object:
@@ -45,15 +53,46 @@ class Tolerance(Written):
         return self
 
 
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
 class Expect(Written):
-    outputs: list[Tensor] | None = None
-    """One for each result, tuples flattened. A module's own check calls are judged as well."""
+    outputs: Tensors | None = None
+    """One for each result, tuples flattened. A module's own checks are judged as well."""
+    reference: BackendName | None = None
+    """The backend to judge against where there are neither outputs nor checks. By default, one is chosen."""
+    error: Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_regular_expression)] | None = None
+    """Loading, compiling or running must fail, with a message in which this regular expression is found."""
     tolerance: Tolerance | None = None
     output_tolerances: dict[Name, Tolerance] = {}
     """By an output's index or name."""
 
+    @model_validator(mode="after")
+    def _an_error_or_outputs(self) -> Self:
+        if self.error is not None and self.outputs is not None:
+            raise ValueError("give error or outputs, not both")
+        return self
+
+
+class SomePasses(Written):
+    skip: Annotated[list[PassName], Field(min_length=1)]
+    """The HLO passes to leave out."""
+
 
 class Compile(Written):
+    passes: (
+        Annotated[
+            Annotated[Literal["default", "none"], Tag("")] | Annotated[SomePasses, Tag(" ")],
+            Discriminator(lambda value: " " if isinstance(value, dict | SomePasses) else ""),
+        ]
+        | None
+    ) = None
+    """Left out, it is `none` for a module that is optimized already, and otherwise `default`."""
     options: dict[Name, Any] = {}
     """XLA's debug options, from an allow-list."""
 
@@ -72,11 +111,21 @@ class Variant(Written):
     module: str | None = Field(None, repr=False)
     """HLO or StableHLO text."""
     module_base64: Binary | None = Field(None, repr=False)
-    """The module's bytes, in place of `module`."""
+    """The module's bytes, in place of `module`: any format, text or binary."""
     module_line: Annotated[StrictInt, Field(ge=1, le=2**26)] = 1
     """The line of its file at which the module begins, so that messages point into that file."""
-    inputs: list[Tensor] | None = None
-    """One for each parameter, tuples flattened."""
+    inputs: Tensors | None = None
+    """One for each parameter, tuples flattened. Left out, they are generated."""
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**53)] = 0
+    """Of generated inputs."""
+    distribution: Distribution = "default"
+    """Of generated inputs."""
+    iterations: Annotated[StrictInt, Field(ge=1, le=1000)] = 1
+    """How many sets of inputs to generate, from `seed` upward. The module is compiled once."""
+    fill_elided: StrictBool = False
+    """Fill the constants that were printed as `{...}` from the seed, in place of refusing the module."""
+    platform_index: Annotated[list[BackendName], Field(min_length=1)] | None = None
+    """The platforms that the module's first argument indexes. That argument is left out of `inputs`."""
     timeout: Seconds | None = None
     """Seconds to load, compile, run and compare. By default, the most that the server allows."""
     compile: Compile = Compile()
@@ -99,6 +148,10 @@ class Variant(Written):
         """The module, however it was given."""
         return self.module_base64 if self.module is None else self.module.encode()
 
+    def for_reference(self) -> "Variant":
+        """All that decides what a reference computes. How the backend under test compiles is no part of it."""
+        return self.model_copy(update={"compile": Compile(), "expect": Expect()})
+
 
 class Case(Variant):
     """A module, its inputs, and what is expected of it. Only the module is required."""
@@ -115,6 +168,11 @@ class Case(Variant):
         if self.module is None and self.module_base64 is None:
             raise ValueError("module is required (or module_base64; in a file, module_file)")
         return self
+
+    @property
+    def variants(self) -> list[Variant]:
+        """The case itself, and its overrides."""
+        return [self, *self.overrides.values()]
 
     def runs_on(self, backend: str, platform: str) -> bool:
         return self.only_on is None or not set(self.only_on).isdisjoint(_selectors(backend, platform))
@@ -134,12 +192,15 @@ def _selectors(backend: str, platform: str) -> list[str]:
 
 
 def _merged(base: Any, override: Any) -> Any:
-    if isinstance(override, dict):
+    if isinstance(override, dict) and isinstance(base, dict):
         return base | override
     # A tolerance is replaced whole: any bound may hold, so one left over would loosen the new one.
     if not isinstance(override, Variant | Compile | Expect):
         return override
     changes = {key: _merged(getattr(base, key), getattr(override, key)) for key in override.model_fields_set}
+    kinds = ("outputs", "reference", "error")
+    if isinstance(override, Expect) and any(getattr(override, kind) is not None for kind in kinds):
+        changes = dict.fromkeys(kinds) | changes  # One kind of expectation takes the place of another.
     if isinstance(override, Variant):
         given = override if override.source is not None else base
         changes |= {key: getattr(given, key) for key in ("module", "module_base64", "module_line")}

@@ -24,12 +24,16 @@ class Rule(Reported):
     abs: float | None = None
     rel: float | None = None
     ulp: int | None = None
+    min_ulp: int | None = None
+    """With `ulp`: an element that is nearer than this fails too, as in StableHLO's `expect_close`."""
     bitwise: bool = False
     rel_floor: list[float] | None = None
     """`rel` applies to the expected magnitude or to this, whichever is larger. One for each complex part."""
 
     def __str__(self) -> str:
         bounds = [f"{name} {bound:g}" for name in ("abs", "rel", "ulp") if (bound := getattr(self, name)) is not None]
+        if self.min_ulp:
+            return f"ulp {self.min_ulp} to {self.ulp}"
         return "bitwise" if self.bitwise else " or ".join(bounds) or "exact"
 
 

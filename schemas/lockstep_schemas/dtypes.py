@@ -1,5 +1,6 @@
 """XLA's element types, under their HLO, NumPy and MLIR names."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -65,6 +66,14 @@ class TensorType:
     @classmethod
     def of(cls, array: Array) -> "TensorType":
         return cls(element_type(array.dtype.name), array.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.element.dtype.itemsize
+
+    @property
+    def mlir(self) -> str:
+        return f"tensor<{''.join(f'{size}x' for size in self.shape)}{self.element.mlir_name}>"
 
     def __str__(self) -> str:
         return f"{self.element.name}[{','.join(map(str, self.shape))}]"

@@ -1,40 +1,26 @@
-"""One file's bytes to cases. The files that it names are asked of the caller, so a server opens no path."""
+"""Case files and bare module files to cases."""
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
 
+from lockstep_schemas.attachments import Read, attached, module_fields, text_of
 from lockstep_schemas.case import Case
 from lockstep_schemas.limits import Limits
-from lockstep_schemas.model import Written
-from lockstep_schemas.npy import from_npy
-from lockstep_schemas.refusals import Invalid, Location, field_path, validated
+from lockstep_schemas.refusals import Invalid, titled, validated
 from lockstep_schemas.strict_json import parse_json
 
-Read = Callable[[str], bytes]
-"""The bytes of a file, by its path. Raises `Invalid` with the reason if there are none."""
-
 CASE_SUFFIXES = (".case.yaml", ".case.yml", ".case.json")
-MODULE_SUFFIXES = (".hlo", ".hlotxt", ".mlir", ".stablehlo")
+MODULE_SUFFIXES = (".hlo", ".hlotxt", ".mlir", ".stablehlo", ".mlirbc")
 
 _PART_RULE = re.compile(r"^// -----[ \t]*$", re.MULTILINE)
 _CODE_LINE = re.compile(r"^[ \t]*(?!//)\S", re.MULTILINE)
 _VALUE_BYTES = 16
 """What each value of a YAML file counts against the request's limit, once its aliases are expanded."""
-
-
-class TensorFile(Written):
-    """A tensor in a `.npy` file."""
-
-    file: str
-    """Relative to the case file."""
-    dtype: str | None = None
-    """Needed for bf16 and the narrower types, which NumPy saves as raw bytes."""
 
 
 def holds_cases(path: str) -> bool:
@@ -46,10 +32,11 @@ def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
     """The cases of a case file or of a bare module file, named after `path` unless they name themselves."""
     data = read(path)
     if holds_cases(path):
-        entries = _entries(path, _text(path, data), limits)
+        entries = _entries(path, text_of(path, data), limits)
     else:
-        limits.enforce("module_bytes", len(data), f"{path}: module")
-        entries = _parts(_text(path, data))
+        fields = module_fields(path, data, limits)
+        limits.enforce("module_bytes", len(fields.get("module_base64", data)), f"{path}: module")
+        entries = _parts(fields["module"]) if "module" in fields else [fields]
     limits.enforce("cases", len(entries), f"{path}: the number of cases")
 
     def beside(name: str) -> bytes:
@@ -62,21 +49,10 @@ def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
         if isinstance(entry, dict):
             if entry.get("name") is not None:
                 title = f"{path}: case {entry['name']!r}"
-            entry = _with_files(entry, beside, partial(_place, title))
+            entry = attached(entry, beside, limits, partial(titled, title))
             entry = {**entry, "name": name} if entry.get("name") is None else entry
-        cases.append(validated(Case, entry, partial(_place, title)))
+        cases.append(validated(Case, entry, partial(titled, title)))
     return cases
-
-
-def _place(title: str, location: Location) -> str:
-    return f"{title}: {field_path(location)}" if location else title
-
-
-def _text(path: str, data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise Invalid(f"{path}: is not UTF-8 text ({error.reason} at byte {error.start})") from None
 
 
 def _parts(text: str) -> list[dict[str, Any]]:
@@ -123,52 +99,6 @@ def _expanded_size(node: object, known: dict[int, int]) -> int:
         children = node.values() if isinstance(node, dict) else node
         known[id(node)] = _VALUE_BYTES + sum(_expanded_size(child, known) for child in children)
     return known[id(node)]
-
-
-def _with_files(entry: dict[Any, Any], read: Read, place: Callable[[Location], str]) -> dict[Any, Any]:
-    """A copy of `entry` with `module_file` and `{file: ...}` read in. YAML aliases share the original."""
-
-    def variant(fields: Any, *at: str) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = dict(fields)
-        if "module_file" in fields:
-            fields["module"] = module(fields, (*at, "module_file"))
-        if isinstance(fields.get("inputs"), list):
-            fields["inputs"] = list(tensors(fields["inputs"], *at, "inputs"))
-        if isinstance(expect := fields.get("expect"), dict) and isinstance(expect.get("outputs"), list):
-            fields["expect"] = {
-                **expect,
-                "outputs": list(tensors(expect["outputs"], *at, "expect", "outputs")),
-            }
-        return fields
-
-    def module(fields: dict[Any, Any], at: Location) -> str:
-        name = fields.pop("module_file")
-        if not isinstance(name, str) or "module" in fields:
-            raise Invalid(f"{place(at)}: must be a path, and stands in place of module")
-        try:
-            return _text(name, read(name))
-        except Invalid as error:
-            raise type(error)(f"{place(at)}: {error}") from None
-
-    def tensors(values: list[Any], *at: str) -> Iterator[Any]:
-        for index, value in enumerate(values):
-            if isinstance(value, dict) and "file" in value:
-                where = place((*at, index))
-                source = validated(TensorFile, value, partial(_place, where))
-                try:
-                    value = from_npy(read(source.file), source.dtype)
-                except ValueError as error:
-                    raise Invalid(f"{where}: {source.file}: {error}") from None
-                except Invalid as error:
-                    raise type(error)(f"{where}: {error}") from None
-            yield value
-
-    entry = dict(variant(entry))
-    if isinstance(overrides := entry.get("overrides"), dict):
-        entry["overrides"] = {key: variant(each, "overrides", str(key)) for key, each in overrides.items()}
-    return entry
 
 
 def cases_of(paths: list[str], read: Read, limits: Limits, *, keep: frozenset[str] = frozenset()) -> list[Case]:

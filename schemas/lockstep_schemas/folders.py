@@ -2,32 +2,50 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lockstep_schemas.case import Case
+from lockstep_schemas.dumps import dump_cases, dumped_programs
 from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES, cases_of
+from lockstep_schemas.formats import Format, format_of, looks_like_an_export
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Invalid
 
 _HLO_HEADER = re.compile(rb"^(\xef\xbb\xbf)?HloModule ", re.MULTILINE)
 
 
-def load_cases(*paths: str | os.PathLike[str]) -> list[Case]:
-    """The cases in files and folders. A folder gives its case files, and the modules that none of them names."""
+def load_cases(*paths: str | os.PathLike[str], note: Callable[[str], None] = lambda line: None) -> list[Case]:
+    """The cases in files and folders. `note` is told what was ignored.
+
+    A folder gives its case files, the modules that none of them names, and the programs that XLA dumped there.
+    """
     limits = Limits.read()
+    given = dict.fromkeys(os.path.normpath(_shortest(Path(path))) for path in paths)
+    found = {path: list(_search(Path(path))) if Path(path).is_dir() else [path] for path in given}
+    programs = dumped_programs([file for path in found for file in found[path] if file not in given])
+    dumped = {file for files in programs.values() for file in files}
+    files = dict.fromkeys(file for path in found for file in found[path] if file not in dumped)
+    chosen = [file for file in files if file in given or _is_case_or_module(file, limits)]
+    named: set[str] = set()
 
     def read(path: str) -> bytes:
-        try:
-            limits.enforce("request_bytes", Path(path).stat().st_size, path)
-            return Path(path).read_bytes()
-        except (OSError, ValueError) as error:
-            raise Invalid(f"{path}: {getattr(error, 'strerror', error)}") from None
+        named.add(path)
+        return read_file(path, limits)
 
-    given = [_shortest(Path(path)) for path in paths]
-    found = (file for path in given for file in (_search(path) if path.is_dir() else [path]))
-    files = list(dict.fromkeys(os.path.normpath(file) for file in found))
-    return cases_of(files, read, limits, keep=frozenset(map(os.path.normpath, given)))
+    cases = cases_of(chosen, read, limits, keep=frozenset(given))
+    unnamed = {key: files for key, files in programs.items() if named.isdisjoint(files)}
+    return cases + dump_cases(unnamed, read, limits, note)
+
+
+def read_file(path: str, limits: Limits, size: int = -1) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            if size < 0:
+                limits.enforce("request_bytes", os.fstat(file.fileno()).st_size, path)
+            return file.read(size)
+    except (OSError, ValueError) as error:
+        raise Invalid(f"{path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _shortest(path: Path) -> Path:
@@ -35,24 +53,32 @@ def _shortest(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _search(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _search(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
     if folder.resolve() in above:
         return
     try:
         for path in sorted(folder.iterdir()):
-            if path.name.startswith("."):
-                continue
-            if path.is_dir():
-                yield from _search(path, (*above, folder.resolve()))
-            elif path.name.lower().endswith(CASE_SUFFIXES + MODULE_SUFFIXES) or _is_hlo_dump(path):
-                yield path
+            if not path.name.startswith("."):
+                yield from _search(path, (*above, folder.resolve())) if path.is_dir() else [str(path)]
     except OSError as error:  # To pass over a folder in silence would be to pass its cases.
         raise Invalid(f"{error.filename}: {error.strerror}") from None
 
 
-def _is_hlo_dump(path: Path) -> bool:
-    """XLA dumps modules as `.txt`, among reports that end the same way."""
-    if path.suffix != ".txt":
+def _is_case_or_module(path: str, limits: Limits) -> bool:
+    """Modules are saved under any suffix, and XLA's own `.txt` and `.pb` are those of its reports too."""
+    if path.lower().endswith(CASE_SUFFIXES + MODULE_SUFFIXES):
+        return True
+    if not Path(path).is_file():
         return False
-    with path.open("rb") as file:
-        return bool(_HLO_HEADER.search(file.read(4096)))
+    head = read_file(path, limits, 4096)
+    if looks_like_an_export(head):
+        return format_of(read_file(path, limits)) is Format.JAX_EXPORT
+    if path.endswith(".pb"):
+        from lockstep_schemas.snapshots import unwrap
+
+        try:
+            return unwrap(read_file(path, limits)) is not None
+        except ValueError:
+            return True  # Its result will say what is wrong with it.
+    is_dump = path.endswith(".txt") and bool(_HLO_HEADER.search(head))
+    return is_dump or format_of(head) in (Format.MLIR_BYTECODE, Format.HLO_TEXT_PROTO)

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from lockstep_schemas.attachments import TensorFile
 from lockstep_schemas.case import Case
-from lockstep_schemas.files import TensorFile
 
 
 def case_file_schema() -> dict[str, Any]:
@@ -16,7 +16,10 @@ def case_file_schema() -> dict[str, Any]:
         definitions[name]["properties"]["module_file"] = module_file
     for name, key in (("Case", "inputs"), ("Variant", "inputs"), ("Expect", "outputs")):
         tensors, _null = definitions[name]["properties"][key]["anyOf"]
-        tensors["items"]["oneOf"].append({"$ref": "#/$defs/TensorFile"})
+        listed, named = tensors["anyOf"] = tensors.pop("oneOf")
+        file = {"$ref": "#/$defs/TensorFile"}
+        for choices in (listed["items"]["oneOf"], named["additionalProperties"]["oneOf"], tensors["anyOf"]):
+            choices.append(file)
     one = {"$ref": "#/$defs/Case"}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -1,11 +1,14 @@
-"""Tensors to and from NumPy's `.npy` format, which has no names for bf16 and the narrower types."""
+"""Tensors to and from NumPy's `.npy` and `.npz` formats, which have no names for bf16 and the narrower types."""
 
 import io
 import math
+import zipfile
+import zlib
 
 import numpy as np
 
 from lockstep_schemas.dtypes import Array, element_type
+from lockstep_schemas.limits import Limits
 from lockstep_schemas.tensor import TypedTensor
 
 DTYPE_HEADER = "Lockstep-Dtype"
@@ -23,17 +26,38 @@ def to_npy(array: Array) -> bytes:
 
 def from_npy(data: bytes, dtype: str | None = None) -> TypedTensor:
     """The tensor in a `.npy` file. `dtype` says what raw bytes are. Raises `ValueError`."""
-    array = _read(data)
+    tensor = _typed(_read(data), dtype)
+    if dtype is not None and element_type(dtype) != tensor.type.element:
+        raise ValueError(f"holds {tensor.dtype}, not {dtype}")
+    return tensor
+
+
+def from_npz(data: bytes, dtype: str | None, limits: Limits) -> dict[str, TypedTensor]:
+    """The tensors in a `.npz` file, by key. `dtype` says what those of raw bytes are. Raises `ValueError`."""
+    tensors = {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            limits.enforce("request_bytes", sum(each.file_size for each in archive.infolist()), "unpacked, it")
+            for member in archive.infolist():
+                key = member.filename.removesuffix(".npy")
+                try:
+                    with archive.open(member) as file:
+                        tensors[key] = _typed(_read(file.read(member.file_size)), dtype)
+                except ValueError as error:
+                    raise ValueError(f"{key}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise ValueError(f"is not a .npz file: {error}") from None
+    return tensors
+
+
+def _typed(array: Array, dtype: str | None) -> TypedTensor:
     if array.dtype.kind == "V":
         if dtype is None:
             raise ValueError("holds raw bytes, as NumPy saves bf16 and narrower types; name its `dtype`")
         if element_type(dtype).dtype.itemsize != array.itemsize:
             raise ValueError(f"has elements of {array.itemsize} bytes, which are not {dtype}")
         array = array.view(element_type(dtype).dtype)
-    tensor = TypedTensor.of(array)
-    if dtype is not None and element_type(dtype) != tensor.type.element:
-        raise ValueError(f"holds {tensor.dtype}, not {dtype}")
-    return tensor
+    return TypedTensor.of(array)
 
 
 def _read(data: bytes) -> Array:

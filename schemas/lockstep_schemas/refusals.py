@@ -73,6 +73,11 @@ def field_path(location: Location) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def titled(title: str, location: Location) -> str:
+    """`a.case.yaml: expect.outputs[1]`."""
+    return f"{title}: {field_path(location)}" if location else title
+
+
 def describe(faults: Sequence[ErrorDetails], place: Callable[[Location], str] = field_path) -> str:
     """A line for each of Pydantic's findings. None repeats the input, which may be huge."""
     lines = [": ".join(filter(None, (place(fault["loc"]), _reason(fault)))) for fault in faults[:_MOST_FAULTS_TOLD]]

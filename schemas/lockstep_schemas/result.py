@@ -1,10 +1,13 @@
 """A result: one case on one backend."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
 from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.case import Distribution
 from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.model import Prose, Reported
 
@@ -42,6 +45,13 @@ class TensorRecord(Reported):
     """The range and the NaN count of a tensor that was not kept."""
 
 
+class Generated(Reported):
+    seed: int
+    """That of the inputs and outputs that are kept: the first that failed, or else the first."""
+    distribution: Distribution
+    iterations: int
+
+
 class Finding(Reported):
     """The gist of what a job found."""
 
@@ -63,11 +73,15 @@ class Outcome(Finding):
     line: int | None = None
     """The line of the module that the parser refused."""
     route: Literal["verbatim", "converted"] | None = None
-    """Whether the compiler was handed the module in its own language, or HLO converted to StableHLO."""
+    """Whether the compiler was handed the module in its own language, or converted between HLO and StableHLO."""
     lifted: int = 0
     """How many of a self-checking module's constants became run-time arguments: the last of `inputs`."""
-    reference: Literal["outputs", "checks", "outputs and checks"] | None = None
-    """Where the expected values came from: the case's `expect.outputs`, or the module's check calls."""
+    reference: str | None = None
+    """What it was judged against: `outputs`, `checks`, `outputs and checks`, `error`, or a backend's name."""
+    reference_fingerprint: Fingerprint | None = None
+    """Of the worker that computed the expected values, where a backend did."""
+    generated: Generated | None = None
+    """How the inputs were made, where the case gave none."""
     comparisons: list[Comparison] = []
     inputs: list[TensorRecord] = []
     outputs: list[TensorRecord] = []
@@ -77,6 +91,16 @@ class Outcome(Finding):
     signal: str | None = None
     stderr: Prose | None = None
     """The last of what a runner wrote before it died or was stopped."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a reference job came to. If it ran, `outputs` lists every iteration's, and `tensors` has their bytes."""
+
+    backend: str
+    outcome: Outcome
+    tensors: Mapping[str, bytes] = field(default_factory=dict)
+    """By digest."""
 
 
 class ResultSummary(Finding):

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from lockstep_schemas.case import Case, Seconds
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.model import BackendName, Name, Reported, Written
-from lockstep_schemas.refusals import Invalid, Location, field_path, validated
+from lockstep_schemas.refusals import Invalid, Location, field_path, titled, validated
 from lockstep_schemas.result import Verdict
 
 Status = Literal["queued", "running", "finished"]
@@ -44,10 +44,16 @@ class RunRequest(Written):
     def names(self) -> list[str]:
         return [case.name or f"#{number}" for number, case in enumerate(self.cases, 1)]
 
+    @property
+    def references(self) -> list[str]:
+        """The backends that cases name as their reference."""
+        named = (variant.expect.reference for case in self.cases for variant in case.variants)
+        return list(dict.fromkeys(filter(None, named)))
+
     def enforce(self, limits: Limits) -> None:
         limits.enforce("cases", len(self.cases), f"a run of {len(self.cases):,} cases")
         for name, case in zip(self.names, self.cases, strict=True):
-            for variant in (case, *case.overrides.values()):
+            for variant in case.variants:
                 limits.enforce("module_bytes", len(variant.source or b""), f"case {name!r}: module")
                 limits.enforce("job_seconds", variant.timeout or 0, f"case {name!r}: timeout")
 
@@ -78,7 +84,7 @@ def _by_case_name(cases: list[object]) -> Callable[[Location], str]:
                 case = cases[index]
                 name = case.get("name") if isinstance(case, dict) else None
                 title = f"case {name[:100]!r}" if isinstance(name, str) else f"cases[{index}]"
-                return f"{title}: {field_path(rest)}" if rest else title
+                return titled(title, rest)
         return field_path(location)
 
     return place
@@ -107,7 +113,7 @@ class Run(Reported):
     """The results so far, by verdict."""
     backends: list[BackendProgress]
     waiting_for: list[str]
-    """The backends that have jobs of this run and no live worker."""
+    """The backends, references among them, that have jobs of this run and no live worker."""
     submitter: str | None
     """The name of the token that submitted it."""
     created_at: datetime

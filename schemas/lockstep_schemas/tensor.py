@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from lockstep_schemas.dtypes import Array, TensorType, element_type
-from lockstep_schemas.model import Written
+from lockstep_schemas.model import Name, Written
 
 MAX_RANK = 64
 """NumPy's."""
@@ -64,7 +64,7 @@ class TypedTensor(Written):
     @model_validator(mode="after")
     def _bytes_fill_the_shape(self) -> Self:
         element = self.type.element
-        wanted = math.prod(self.shape) * element.dtype.itemsize
+        wanted = self.type.nbytes
         if len(self.data) != wanted:
             raise ValueError(f"{self.type} takes {wanted} bytes, but base64 holds {len(self.data)}")
         if element.bits < 8 and self.data and (top := self.array().view(np.uint8).max()) >> element.bits:
@@ -95,7 +95,7 @@ def _literal(value: Any, depth: int = 0) -> Any:
         return [_literal(each, depth + 1) for each in value]
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, int) and value.bit_length() > 1024:
+    if isinstance(value, int) and value.bit_length() > 4096:
         raise ValueError("holds a number that is too large for any type")
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
@@ -120,7 +120,8 @@ def number(text: str) -> int | float | complex:
 
 
 def _from_numpy(value: object, validate: Any) -> Any:
-    return validate(TypedTensor.of(value) if isinstance(value, np.ndarray) else value)
+    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)  # NumPy's, or JAX's.
+    return validate(TypedTensor.of(np.asarray(value)) if is_array else value)
 
 
 LiteralTensor = Annotated[
@@ -139,3 +140,8 @@ Tensor = Annotated[
     Discriminator(lambda value: "" if isinstance(value, dict | TypedTensor) else " "),
     WrapValidator(_from_numpy),
 ]
+Tensors = Annotated[
+    Annotated[list[Tensor], Tag("")] | Annotated[dict[Name, Tensor], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
+]
+"""In the module's order, or by the names that the module gives them."""

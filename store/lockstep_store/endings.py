@@ -1,13 +1,13 @@
 """The one way that jobs become results, and that the last of them closes its run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, insert, select, update
 
 from lockstep_schemas.result import Finding, Outcome, Verdict
 from lockstep_store.clock import now
-from lockstep_store.tables import jobs, results, runs
+from lockstep_store.tables import jobs, reference_tensors, references, results, runs
 
 _LOCK = select(runs.c.number).where(runs.c.number == bindparam("run")).with_for_update(key_share=True)
 _RECORD = insert(results).values(finished_at=now())
@@ -39,17 +39,34 @@ def record(connection: Connection, run: int, rows: Sequence[dict[str, Any]]) -> 
     if connection.scalar(_COUNT_DOWN, {"run": run, "ended": len(rows)}) == 0:
         close = {"finished_at": now(), "conclusion": _conclusion(connection, run)}
         connection.execute(update(runs).where(runs.c.number == run).values(close))
+        connection.execute(delete(jobs).where(jobs.c.run == run))  # References that nobody waits for any more.
+        connection.execute(delete(references).where(references.c.run == run))
+
+
+def answer(connection: Connection, reference: int, outcome: Outcome, tensors: Mapping[str, bytes]) -> None:
+    """Stores what a reference of a run that is locked came to, whatever that is, and releases its waiters."""
+    stored = update(references).where(references.c.id == reference).values(outcome=outcome.model_dump(mode="json"))
+    connection.execute(stored)
+    if tensors:
+        rows = [{"reference": reference, "digest": key, "data": data} for key, data in tensors.items()]
+        connection.execute(insert(reference_tensors), rows)
+    connection.execute(update(jobs).where(jobs.c.needs == reference).values(parked=False))
 
 
 def end_jobs(connection: Connection, which: ColumnElement[bool], verdict: Verdict, message: str) -> None:
-    """Ends jobs that no runner will finish, whether they are queued or leased."""
-    template = result_row(Outcome(verdict=verdict, message=message))
+    """Ends jobs that no runner will finish, whether they are queued, parked or leased."""
+    outcome = Outcome(verdict=verdict, message=message)
+    template = result_row(outcome)
     for run in connection.scalars(select(jobs.c.run).where(which).distinct().order_by(jobs.c.run)).all():
         lock_run(connection, run)
         ended = connection.execute(
-            delete(jobs).where(jobs.c.run == run, which).returning(jobs.c.position, jobs.c.backend)
-        )
-        record(connection, run, [{**template, **job._mapping} for job in sorted(ended)])
+            delete(jobs).where(jobs.c.run == run, which).returning(jobs.c.position, jobs.c.backend, jobs.c.gives)
+        ).all()
+        for job in ended:
+            if job.gives is not None:
+                answer(connection, job.gives, outcome, {})
+        counted = sorted((job.position, job.backend) for job in ended if job.gives is None)
+        record(connection, run, [{**template, "position": at, "backend": backend} for at, backend in counted])
 
 
 def _conclusion(connection: Connection, run: int) -> str:

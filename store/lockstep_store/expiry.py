@@ -14,13 +14,13 @@ MOST_ATTEMPTS = 3
 
 def expire_leases(store: Store) -> None:
     """Requeues the jobs of workers that fell silent. A job that keeps silencing them is the likely cause."""
-    expired = jobs.c.lease_until < now()
+    expired, losses = jobs.c.lease_until < now(), jobs.c.attempts - jobs.c.excused
     with store.write() as connection:
         lost = f"its worker died or fell silent on each of {MOST_ATTEMPTS} attempts"
-        end_jobs(connection, expired & (jobs.c.attempts >= MOST_ATTEMPTS), Verdict.CRASH, lost)
+        end_jobs(connection, expired & (losses >= MOST_ATTEMPTS), Verdict.CRASH, lost)
     with store.write() as connection:
         # It holds no run's lock, so it must not wait for a job that a holder of one is ending.
-        free = select(jobs.c.id).where(expired, jobs.c.attempts < MOST_ATTEMPTS).with_for_update(skip_locked=True)
+        free = select(jobs.c.id).where(expired, losses < MOST_ATTEMPTS).with_for_update(skip_locked=True)
         connection.execute(update(jobs).where(jobs.c.id.in_(free)).values(lease_until=None))
 
 

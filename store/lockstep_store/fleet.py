@@ -11,7 +11,7 @@ from lockstep_schemas.result import Verdict
 from lockstep_store.clock import now
 from lockstep_store.database import Store, upsert
 from lockstep_store.endings import end_jobs
-from lockstep_store.tables import backends, is_queued, jobs, workers
+from lockstep_store.tables import backends, is_held, jobs, workers
 
 HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -82,8 +82,8 @@ def platforms(connection: Connection) -> dict[str, str]:
 def list_backends(store: Store) -> list[Backend]:
     with store.read() as connection:
         live = connection.execute(select(workers).where(is_live).order_by(workers.c.id)).all()
-        backlog = select(jobs.c.backend, is_queued, func.count()).group_by(jobs.c.backend, is_queued)
-        counts = {(backend, queued): count for backend, queued, count in connection.execute(backlog)}
+        backlog = select(jobs.c.backend, is_held, func.count()).group_by(jobs.c.backend, is_held)
+        counts = {(backend, held): count for backend, held, count in connection.execute(backlog)}
         found = []
         for name, platform in platforms(connection).items():
             pool = [Worker.model_validate(row._mapping) for row in live if row.backend == name]
@@ -93,8 +93,8 @@ def list_backends(store: Store) -> list[Backend]:
                     platform=platform,
                     workers=pool,
                     mixed=len({worker.fingerprint for worker in pool}) > 1,
-                    queued=counts.get((name, True), 0),
-                    running=counts.get((name, False), 0),
+                    queued=counts.get((name, False), 0),
+                    running=counts.get((name, True), 0),
                 )
             )
         return found

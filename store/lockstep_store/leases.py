@@ -11,8 +11,8 @@ from lockstep_schemas.tensor import digest
 from lockstep_store import blobs, specs
 from lockstep_store.clock import now
 from lockstep_store.database import Store
-from lockstep_store.endings import lock_run, record, result_row
-from lockstep_store.tables import cases, is_queued, jobs
+from lockstep_store.endings import answer, lock_run, record, result_row
+from lockstep_store.tables import cases, is_held, is_queued, jobs
 
 LEASE_SECONDS = 30
 
@@ -27,14 +27,14 @@ _CLAIM = (
     update(jobs)
     .where(jobs.c.id == _NEXT.scalar_subquery())
     .values(lease_until=now(LEASE_SECONDS), attempts=jobs.c.attempts + 1)
-    .returning(jobs.c.id, jobs.c.attempts, jobs.c.run, jobs.c.position, jobs.c.backend)
+    .returning(jobs.c.id, jobs.c.attempts, jobs.c.run, jobs.c.position, jobs.c.backend, jobs.c.needs, jobs.c.gives)
 )
 _SPEC = select(cases.c.spec).where(cases.c.run == bindparam("run"), cases.c.position == bindparam("position"))
 # Each claim counts an attempt, so a worker that lost its lease cannot pass for the next holder.
-_HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & ~is_queued
-_RENEW = update(jobs).where(_HELD).values(lease_until=now(LEASE_SECONDS))
-_RELEASE = update(jobs).where(_HELD).values(lease_until=None)
-_TAKE = delete(jobs).where(_HELD)
+HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & is_held
+_RENEW = update(jobs).where(HELD).values(lease_until=now(LEASE_SECONDS))
+_RELEASE = update(jobs).where(HELD).values(lease_until=None)
+_TAKE = delete(jobs).where(HELD)
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,13 @@ class Lease:
     run: int
     position: int
     backend: str
+    needs: int | None
+    """The reference that the job asked for on an earlier claim, which has answered."""
+    gives: int | None
+    """The reference that the job is to compute."""
 
     @property
-    def _proof(self) -> dict[str, int]:
+    def proof(self) -> dict[str, int]:
         return {"job": self.job, "attempt": self.attempt}
 
 
@@ -67,24 +71,28 @@ def case_of(store: Store, lease: Lease) -> Case:
 def renew(store: Store, lease: Lease) -> bool:
     """False once the job was cancelled, expired or given to another worker."""
     with store.write() as connection:
-        return connection.execute(_RENEW, lease._proof).rowcount == 1
+        return connection.execute(_RENEW, lease.proof).rowcount == 1
 
 
 def release(store: Store, lease: Lease) -> None:
     """Puts the job back in its place in the queue."""
     with store.write() as connection:
-        connection.execute(_RELEASE, lease._proof)
+        connection.execute(_RELEASE, lease.proof)
 
 
 def finish(store: Store, lease: Lease, worker: int, outcome: Outcome, tensors: Iterable[bytes] = ()) -> bool:
-    """Stores the job's result, if the lease is still held."""
+    """Stores the job's result, or a reference's answer, if the lease is still held."""
     row = result_row(outcome, position=lease.position, backend=lease.backend, worker=worker)
     data = {digest(each): each for each in tensors}
     with store.write() as connection:
-        blobs.put(connection, data)  # Before the lock, which the run's other jobs wait for.
+        if lease.gives is None:
+            blobs.put(connection, data)  # Before the lock, which the run's other jobs wait for.
         lock_run(connection, lease.run)
-        if connection.execute(_TAKE, lease._proof).rowcount == 0:
+        if connection.execute(_TAKE, lease.proof).rowcount == 0:
             connection.rollback()
             return False
-        record(connection, lease.run, [row])
+        if lease.gives is None:
+            record(connection, lease.run, [row])
+        else:
+            answer(connection, lease.gives, outcome, data)
     return True

@@ -13,10 +13,10 @@ from lockstep_store.database import Store
 from lockstep_store.endings import end_jobs
 from lockstep_store.fleet import is_live
 from lockstep_store.paging import page
-from lockstep_store.tables import is_queued, jobs, labels, results, runs, workers
+from lockstep_store.tables import is_counted, is_held, is_queued, jobs, labels, results, runs, workers
 
-# Under way: a job is held, or a result is in that was not settled when the run was submitted.
-_is_under_way = exists().where(jobs.c.run == runs.c.number, ~is_queued) | exists().where(
+# Under way: a job is held or has asked for a reference, or a result is in that its submission did not settle.
+_is_under_way = exists().where(jobs.c.run == runs.c.number, is_held | jobs.c.needs.is_not(None)) | exists().where(
     results.c.run == runs.c.number, results.c.verdict != Verdict.SKIPPED
 )
 _HAS_STATUS: dict[Status, ColumnElement[bool]] = {
@@ -89,15 +89,13 @@ def _described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
     ):
         verdicts[run, backend][Verdict(verdict)] = count
 
-    served = set(connection.scalars(select(workers.c.queue).where(is_live)))
-    backlog: dict[tuple[int, str], Any] = {}
-    by_queue = (jobs.c.run, jobs.c.backend, jobs.c.queue)
-    for left in connection.execute(
-        select(*by_queue, func.count().label("jobs"), func.count(jobs.c.lease_until).label("running"))
-        .where(jobs.c.run.in_(numbers))
-        .group_by(*by_queue)
-    ):
-        backlog[left.run, left.backend] = left
+    by_backend = (jobs.c.run, jobs.c.backend)
+    tallies = (func.count().label("jobs"), func.count(jobs.c.lease_until).label("running"))
+    left_over = select(*by_backend, *tallies).where(jobs.c.run.in_(numbers), is_counted).group_by(*by_backend)
+    backlog = {(left.run, left.backend): left for left in connection.execute(left_over)}
+    unserved = jobs.c.run.in_(numbers) & is_queued & jobs.c.queue.not_in(select(workers.c.queue).where(is_live))
+    waiting = connection.execute(select(*by_backend).where(unserved).distinct().order_by(jobs.c.backend)).all()
+    under_way = set(connection.scalars(select(runs.c.number).where(runs.c.number.in_(numbers), _is_under_way)))
 
     def progress(run: int, backend: str) -> BackendProgress:
         left = backlog.get((run, backend))
@@ -107,18 +105,15 @@ def _described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
     def described(row: Row[Any]) -> Run:
         backends = [progress(row.number, name) for name in row.backends]
         counts = sum((verdicts[row.number, name] for name in row.backends), Counter[Verdict]())
-        under_way = counts.keys() - {Verdict.SKIPPED} or any(each.running for each in backends)
         return Run.model_validate(
             {
                 **row._mapping,
                 "labels": labelled[row.number],
-                "status": "finished" if row.finished_at else "running" if under_way else "queued",
+                "status": "finished" if row.finished_at else "running" if row.number in under_way else "queued",
                 "done": row.total - row.remaining,
                 "counts": _ordered(counts),
                 "backends": backends,
-                "waiting_for": [
-                    each.name for each in backends if each.queued and backlog[row.number, each.name].queue not in served
-                ],
+                "waiting_for": [backend for run, backend in waiting if run == row.number],
             }
         )
 

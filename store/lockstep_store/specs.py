@@ -22,19 +22,17 @@ def pack(case: Case, blobs: dict[str, bytes]) -> Spec:
         text, data = variant.pop("module", None), variant.pop("module_base64", None)
         if text is not None or data is not None:
             variant["module_blob"] = stored(data if text is None else text.encode())
-        for tensors in _tensor_lists(variant):
-            tensors[:] = [
-                {"dtype": each["dtype"], "shape": each["shape"], "blob": stored(each["base64"])}
-                if isinstance(each, dict)
-                else {"blob": stored(json.dumps(each).encode())}
-                for each in tensors
-            ]
+        for tensors, key, each in _tensors(variant):
+            if isinstance(each, dict):
+                tensors[key] = {"dtype": each["dtype"], "shape": each["shape"], "blob": stored(each["base64"])}
+            else:
+                tensors[key] = {"blob": stored(json.dumps(each).encode())}
     return spec
 
 
 def digests(spec: Spec) -> set[str]:
     modules = {variant["module_blob"] for variant in _variants(spec) if "module_blob" in variant}
-    return modules | {each["blob"] for variant in _variants(spec) for some in _tensor_lists(variant) for each in some}
+    return modules | {each["blob"] for variant in _variants(spec) for _, _, each in _tensors(variant)}
 
 
 def unpack(spec: Spec, blobs: Mapping[str, bytes]) -> Case:
@@ -42,13 +40,9 @@ def unpack(spec: Spec, blobs: Mapping[str, bytes]) -> Case:
     for variant in _variants(spec):
         if "module_blob" in variant:
             variant["module_base64"] = blobs[variant.pop("module_blob")]
-        for tensors in _tensor_lists(variant):
-            tensors[:] = [
-                {"dtype": each["dtype"], "shape": each["shape"], "base64": blobs[each["blob"]]}
-                if "dtype" in each
-                else json.loads(blobs[each["blob"]])
-                for each in tensors
-            ]
+        for tensors, key, each in _tensors(variant):
+            data = blobs[each.pop("blob")]
+            tensors[key] = {**each, "base64": data} if each else json.loads(data)
     return Case.model_validate(spec)
 
 
@@ -56,5 +50,8 @@ def _variants(spec: Spec) -> list[Spec]:
     return [spec, *spec.get("overrides", {}).values()]
 
 
-def _tensor_lists(variant: Spec) -> Iterator[list[Any]]:
-    return filter(None, (variant.get("inputs"), variant.get("expect", {}).get("outputs")))
+def _tensors(variant: Spec) -> Iterator[tuple[Any, Any, Any]]:
+    """Each with the list or mapping that holds it, and its place there."""
+    for tensors in filter(None, (variant.get("inputs"), variant.get("expect", {}).get("outputs"))):
+        for key, each in tensors.items() if isinstance(tensors, dict) else enumerate(tensors):
+            yield tensors, key, each

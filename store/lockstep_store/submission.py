@@ -59,7 +59,8 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
                 raise Conflict(f"this Idempotency-Key was used for another request, which made {earlier.id}")
             return str(earlier.id)
 
-        platforms = _platforms_of(connection, request.backends)
+        platforms = _platforms_of(connection, request.backends, "backends")
+        _platforms_of(connection, request.references, "expect.reference")
         blobs.put(connection, data)
         if request.labels:
             connection.execute(insert(labels), [{"run": run, "key": k, "value": v} for k, v in request.labels.items()])
@@ -80,11 +81,11 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
     return run_id
 
 
-def _platforms_of(connection: Connection, backends: list[str]) -> dict[str, str]:
+def _platforms_of(connection: Connection, backends: list[str], field: str) -> dict[str, str]:
     known = fleet.platforms(connection)
     if unknown := [name for name in backends if name not in known]:
         advice = f"the known backends are {', '.join(known)}" if known else "start one with `lockstep worker cpu`"
-        raise Invalid(f"backends: no worker has registered {', '.join(unknown)}, or it was retired; {advice}")
+        raise Invalid(f"{field}: no worker has registered {', '.join(unknown)}, or it was retired; {advice}")
     return {name: known[name] for name in backends}
 
 

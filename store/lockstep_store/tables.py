@@ -14,6 +14,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 from lockstep_store.clock import Moment
@@ -106,6 +107,28 @@ cases = Table(
     Column("spec", JSON, nullable=False),
 )
 
+# What a run's jobs have asked of reference backends. Both tables forget a run when it closes.
+references = Table(
+    "reference_answers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("run", ForeignKey("runs.number"), nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("backend", Text, nullable=False),
+    Column("asked_by", ForeignKey("backends.name"), nullable=False),
+    Column("outcome", JSON(none_as_null=True)),
+    UniqueConstraint("run", "digest", "backend"),
+    sqlite_autoincrement=True,
+)
+
+reference_tensors = Table(
+    "reference_tensors",
+    metadata,
+    Column("reference", ForeignKey("reference_answers.id", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
 # A job's row lasts until its result takes its place, so this table is only ever as large as the backlog.
 jobs = Table(
     "jobs",
@@ -117,12 +140,18 @@ jobs = Table(
     Column("queue", Text, nullable=False),
     Column("rank", BigInteger, nullable=False),
     Column("attempts", Integer, nullable=False),
+    Column("excused", Integer, nullable=False, server_default="0"),  # The attempts that ended in parking.
     Column("lease_until", Moment),
+    Column("needs", Id, index=True),  # The reference that it has asked for, and whether it still waits for that.
+    Column("parked", Boolean, nullable=False, server_default=false()),
+    Column("gives", Id),  # The reference that it computes. Such a job is not counted in its run, and has no result.
     ForeignKeyConstraint(["run", "position"], ["cases.run", "cases.position"]),
     Index(None, "run", "backend"),
     sqlite_autoincrement=True,  # A lease names its job by id, so an id is never used again.
 )
-is_queued = jobs.c.lease_until.is_(None)
+is_held = jobs.c.lease_until.is_not(None)
+is_queued = jobs.c.lease_until.is_(None) & ~jobs.c.parked
+is_counted = jobs.c.gives.is_(None)
 Index(
     "jobs_queued_idx",
     jobs.c.queue,
@@ -131,7 +160,7 @@ Index(
     postgresql_where=is_queued,
     sqlite_where=is_queued,
 )
-Index("jobs_leased_idx", jobs.c.lease_until, postgresql_where=~is_queued, sqlite_where=~is_queued)
+Index("jobs_leased_idx", jobs.c.lease_until, postgresql_where=is_held, sqlite_where=is_held)
 
 results = Table(
     "results",

@@ -63,15 +63,15 @@ class Broker:
 
     def consume(self, worker: Worker) -> None:
         """Runs `worker` until it is told to stop, or loses its device."""
-        queue = celery_queue(worker.queue)
+        queues = list(map(celery_queue, worker.queues.values()))
 
         # It takes no arguments. What a worker claims is settled by its pinning, whatever reaches its queue.
         @self.celery.task(name=DRAIN, shared=False)
         def drain() -> None:
             with surviving("draining"):
-                if worker.drain():
+                if worker.drain(self.wake):
                     with self._connection() as connection:
-                        self.celery.send_task(DRAIN, queue=queue, connection=connection)
+                        self.celery.send_task(DRAIN, queue=queues[0], connection=connection)
             if worker.failure:
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -80,14 +80,14 @@ class Broker:
         with worker.enlisted():
             log.info(
                 "serving %s with %d runners on %s",
-                worker.queue,
+                ", ".join(worker.queues),
                 worker.pinning.concurrency,
                 worker.fingerprint.device,
             )
             self.wake()
             self.celery.Worker(
-                hostname=f"{worker.queue}.{os.getpid()}@{socket.gethostname()}",
-                queues=[queue],
+                hostname=f"{worker.pinning.name}.{os.getpid()}@{socket.gethostname()}",
+                queues=queues,
                 pool="threads",  # They only wait: the work is in the runners' processes.
                 concurrency=worker.pinning.concurrency,
                 quiet=True,

@@ -32,17 +32,17 @@ def working(workers: Sequence[Worker]) -> Iterator[Callable[[], None]]:
             worker.launch()
         for worker in workers:
             stack.enter_context(worker.enlisted())
-        threads = [threading.Thread(target=_work, args=each, daemon=True) for each in alarms]
+        threads = [threading.Thread(target=_work, args=(*each, wake), daemon=True) for each in alarms]
         for thread in threads:
             thread.start()
         stack.callback(stop, threads)
         yield wake
 
 
-def _work(worker: Worker, alarm: threading.Event) -> None:
+def _work(worker: Worker, alarm: threading.Event, wake: Callable[[], None]) -> None:
     while not worker.stopping.is_set():
         alarm.clear()
         with surviving(f"a job on {worker.pinning.name}"):
-            if worker.drain():
+            if worker.drain(wake):
                 continue
         alarm.wait(_IDLE_SECONDS)

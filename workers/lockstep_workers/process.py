@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -77,10 +77,10 @@ class RunnerProcess:
         except psutil.Error:
             return 0
 
-    def send(self, job: protocol.Job) -> None:
+    def send(self, job: protocol.Job, blobs: Iterable[bytes]) -> None:
         self._output.truncate(0)
         try:
-            protocol.send(self._channel, job)
+            protocol.send(self._channel, job, blobs)
         except OSError as error:
             raise Died from error
 

@@ -2,13 +2,11 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from lockstep_engine.backends import BuiltIn
 from lockstep_engine.protocol import Job
 from lockstep_schemas.backend import Fingerprint
-from lockstep_schemas.case import Variant
-from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Conflict
 from lockstep_schemas.result import Outcome, Stage, Verdict
 from lockstep_workers.process import Died, RunnerProcess
@@ -33,8 +31,8 @@ class Abandoned(Exception):
 class Supervisor:
     """For one thread at a time."""
 
-    def __init__(self, backend: BuiltIn, devices: Sequence[int], limits: Limits) -> None:
-        self._backend, self._devices, self._limits = backend, devices, limits
+    def __init__(self, backend: BuiltIn, devices: Sequence[int]) -> None:
+        self._backend, self._devices = backend, devices
         self._runner: RunnerProcess | None = None
         self._fingerprint: Fingerprint | None = None
 
@@ -64,24 +62,25 @@ class Supervisor:
                 raise Abandoned
         return self._fingerprint
 
-    def run(self, case: Variant, wanted: Wanted = lambda: True) -> tuple[Outcome, list[bytes]]:
-        """The outcome of a case, and the tensors to keep."""
-        outcome, blobs, lost = self._attempt(case, wanted)
+    def run(
+        self, job: Job, tensors: Collection[bytes] = (), wanted: Wanted = lambda: True
+    ) -> tuple[Outcome | str, list[bytes]]:
+        """The job's outcome with the tensors to keep, or the name of the reference that it needs first."""
+        outcome, blobs, lost = self._attempt(job, tensors, wanted)
         if lost:  # An earlier case may have corrupted or bloated the runner, and this one is not to blame.
-            outcome, blobs, _ = self._attempt(case, wanted)
+            outcome, blobs, _ = self._attempt(job, tensors, wanted)
         return outcome, blobs
 
     def close(self) -> None:
         if self._runner is not None:
             self._reap(self._runner)
 
-    def _attempt(self, case: Variant, wanted: Wanted) -> tuple[Outcome, list[bytes], bool]:
+    def _attempt(self, job: Job, tensors: Collection[bytes], wanted: Wanted) -> tuple[Outcome | str, list[bytes], bool]:
         """Also says whether the runner was lost to a crash or to its memory limit."""
         fingerprint = self.ready(wanted)
         assert self._runner is not None
         runner, stage = self._runner, _FIRST_STAGE
-        seconds = case.timeout or self._limits.job_seconds
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + job.seconds
 
         def stopped(verdict: Verdict, message: str | None = None) -> Outcome:
             ending, stderr = self._reap(runner)
@@ -95,21 +94,23 @@ class Supervisor:
             )
 
         try:
-            runner.send(Job(case=case, limits=self._limits))
+            runner.send(job, tensors)
             while True:
                 if received := runner.receive(_TICK_SECONDS):
                     reply, blobs = received
+                    if reply.needs:
+                        return reply.needs, [], False
                     if outcome := reply.outcome:
                         if outcome.stage == "execute":  # A fault on a device can outlast the program.
                             self._reap(runner)
                         return outcome.model_copy(update={"fingerprint": fingerprint}), blobs, False
                     stage = reply.stage or stage
-                elif runner.resident_bytes > self._limits.job_bytes:
-                    message = f"the runner's memory grew past {self._limits.name('job_bytes')}"
+                elif runner.resident_bytes > job.limits.job_bytes:
+                    message = f"the runner's memory grew past {job.limits.name('job_bytes')}"
                     return stopped(Verdict.ERROR, message), [], True
                 elif time.monotonic() > deadline:
                     return (
-                        stopped(Verdict.TIMEOUT, f"still at the {stage} stage after {seconds:g} s"),
+                        stopped(Verdict.TIMEOUT, f"still at the {stage} stage after {job.seconds:g} s"),
                         [],
                         False,
                     )

@@ -9,6 +9,7 @@ from lockstep_schemas.comparison import Comparison, Difference
 from lockstep_schemas.result import Result, TensorRecord, Verdict
 
 _STYLES = {Verdict.PASS: "green", Verdict.UNCHECKED: "yellow", Verdict.SKIPPED: "dim"}
+_ROUTES = {"verbatim": "taken in its own language", "converted": "converted between HLO and StableHLO"}
 _MOST_MISMATCHES = 3
 
 
@@ -79,12 +80,12 @@ def _errors(absolute: float | None, relative: float | None, ulp: int | None) -> 
 def _provenance(result: Result) -> Iterator[str]:
     yield from _tensors("input", result.inputs)
     yield from _tensors("output", result.outputs)
+    theirs, drawn = result.reference_fingerprint, result.generated
     facts = {
         "run": result.run,
-        "judged against": result.reference and f"its {result.reference}",
-        "module": {"verbatim": "compiled as StableHLO", "converted": "HLO, converted to StableHLO"}.get(
-            result.route or ""
-        ),
+        "judged against": f"{result.reference}, on {described(theirs)}" if theirs else result.reference,
+        "inputs": drawn and f"generated; seed {drawn.seed}, {drawn.distribution}, iterations {drawn.iterations}",
+        "module": result.route and _ROUTES[result.route],
         "lifted": result.lifted and f"{result.lifted} of its constants became the last inputs",
         "folded": result.folded and "the compiler reduced the program to constants",
         "timings": ", ".join(f"{stage} {seconds * 1000:.1f} ms" for stage, seconds in result.timings.items()),

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from lockstep.cli.settings import Settings
-from lockstep_schemas.backend import Backend
+from lockstep_engine.backends import built_in
+from lockstep_schemas.backend import REFERENCES, Backend
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.result import Result, ResultPage, ResultSummary
@@ -17,8 +18,9 @@ from lockstep_schemas.run import Run, RunPage, RunRequest
 from lockstep_store import fleet, results, runs, submission
 from lockstep_store.database import Store
 from lockstep_workers.embedded import working
+from lockstep_workers.pinning import Pinning
 from lockstep_workers.sweeper import sweeping
-from lockstep_workers.worker import Pinning, Worker
+from lockstep_workers.worker import Worker
 
 
 class Local:
@@ -65,9 +67,11 @@ def running(request: RunRequest) -> Iterator[tuple[Local, str]]:
     """Submits `request` to workers that take only its jobs, and gives the run's id."""
     settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
     request.enforce(limits)
+    views = (case.on(name, built_in(name).platform) for case in request.cases for name in request.backends)
+    by_default = any(view.expect.outputs is None and view.expect.error is None for view in views)
     pinnings = [
         replace(pinning, concurrency=min(pinning.concurrency, len(request.cases)))
-        for pinning in Pinning.sharing_a_host(request.backends)
+        for pinning in Pinning.sharing_a_host([*request.backends, *request.references, *REFERENCES * by_default])
     ]
     with closing(settings.embedded_store()) as store:
         workers = [Worker(store, pinning, limits, private) for pinning in pinnings]

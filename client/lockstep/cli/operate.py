@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lockstep.cli.settings import Settings
+from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.model import BackendName, Name
 from lockstep_schemas.refusals import Conflict, Invalid, checked
@@ -74,7 +75,9 @@ def serve(
 
 
 def worker(
-    backend: Annotated[str, typer.Argument(help="cpu, cpu-avx2, cpu-sse4, cuda, rocm or tpu.")],
+    backend: Annotated[
+        str, typer.Argument(help="cpu, cpu-avx2, cpu-sse4, interpreter, cpu-stepwise, cuda, rocm or tpu.")
+    ],
     name: Annotated[
         str | None, typer.Option(help="The name that runs ask for, such as cuda-a100. By default, BACKEND.")
     ] = None,
@@ -85,6 +88,9 @@ def worker(
         int | None,
         typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one for each core, up to 8."),
     ] = None,
+    references: Annotated[
+        bool, typer.Option(help="Whether a worker named cpu also serves interpreter and cpu-stepwise.")
+    ] = True,
     check: Annotated[
         bool, typer.Option("--check", help="Start nothing. Exit with 0 if such a worker is live on this host.")
     ] = False,
@@ -92,10 +98,12 @@ def worker(
     """Run one backend's jobs. Needs LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL."""
     from lockstep_store import fleet
     from lockstep_workers.broker import Broker
-    from lockstep_workers.worker import Pinning, Worker
+    from lockstep_workers.pinning import Pinning
+    from lockstep_workers.worker import Worker
 
     _become_a_service()
-    pinning = Pinning.of(backend, name and checked(BackendName, name, "--name"), _indices(devices), concurrency)
+    name = name and checked(BackendName, name, "--name")
+    pinning = Pinning.of(backend, name, _indices(devices), concurrency, references=references)
     if obstacle := pinning.backend.obstacle():
         raise Conflict(obstacle)
     settings = Settings.read()
@@ -163,11 +171,12 @@ def _workers(
         return
     from lockstep_engine.backends import servable
     from lockstep_workers.embedded import working
-    from lockstep_workers.worker import Pinning, Worker
+    from lockstep_workers.pinning import Pinning
+    from lockstep_workers.worker import Worker
 
-    pinnings = Pinning.sharing_a_host(backends or servable())
+    pinnings = Pinning.sharing_a_host([*map(str.lower, backends or servable()), *REFERENCES])
     with working([Worker(store, pinning, limits) for pinning in pinnings]) as wake:
-        log.info("embedded, with the backends %s", ", ".join(pinning.name for pinning in pinnings))
+        log.info("embedded, with the backends %s", ", ".join(name for each in pinnings for name in each.pools))
         yield wake
 
 

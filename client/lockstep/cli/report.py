@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lockstep.cli.explanation import explanation, styled
-from lockstep.cli.source import Source
+from lockstep.cli.source import Source, in_order
 from lockstep_schemas.result import ResultSummary, Verdict
 from lockstep_schemas.run import Run
 
@@ -48,7 +48,7 @@ def tally(counts: Mapping[Verdict, int]) -> Text:
 
 def print_run(source: Source, run: Run, *, as_json: bool, every_row: bool) -> None:
     order = [backend.name for backend in run.backends]
-    results = sorted(source.results(run.id), key=lambda result: (result.position, order.index(result.backend)))
+    results = in_order(source, run)
     if as_json:
         document = {
             "run": run.model_dump(mode="json"),
@@ -129,11 +129,16 @@ def _bits(row: Row) -> Text:
 
 
 def _notes(results: list[ResultSummary], unexplained: int) -> list[str]:
-    """Why things were not judged, once for each reason."""
-    reasons = (
-        f"{each.verdict}: {each.message}" for each in results if each.verdict in (Verdict.UNCHECKED, *_NEVER_RAN)
-    )
-    notes = list(dict.fromkeys(reasons))
+    """Why things were not judged, and what a pass rests on, once for each reason."""
+    cases = defaultdict(list)
+    for each in results:
+        if each.verdict in (Verdict.PASS, Verdict.UNCHECKED, *_NEVER_RAN):
+            for line in each.message.splitlines()[: 1 if each.stage else None]:  # An expected error can be long.
+                cases[each.verdict, line].append(each.case.rpartition("/")[2])
+    notes = [
+        f"{verdict} ({names[0]}{f' and {len(names) - 1:,} more' if len(names) > 1 else ''}): {line}"
+        for (verdict, line), names in list(cases.items())[:_MOST_EXPLAINED]
+    ]
     if any(each.folded for each in results):
         notes.append("folded: the compiler reduced the program to constants, so no kernel was tested")
     if unexplained:

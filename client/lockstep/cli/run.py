@@ -1,9 +1,11 @@
 """`lockstep run`: submit, watch, report."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +13,17 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lockstep.cli import report
-from lockstep.cli.source import AsJson, Server, Source
-from lockstep.client import Client
+from lockstep.cli import report, selection
+from lockstep.cli.source import AsJson, Server, Source, submitted
+from lockstep_schemas.case import Distribution
 from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES
 from lockstep_schemas.folders import load_cases
+from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import Invalid
-from lockstep_schemas.run import Run, RunRequest, parse_labels, run_request
+from lockstep_schemas.run import Run, parse_labels, run_request
 
 _REFRESH_SECONDS = 0.5
+_judging = partial(typer.Option, rich_help_panel="In place of what the cases say")
 
 
 def run(
@@ -28,6 +32,23 @@ def run(
         list[str] | None,
         typer.Option("--backend", "-b", metavar="NAME", help="Repeat it for each. By default, cpu."),
     ] = None,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option("-k", metavar="PATTERN", help="Only the cases with this text or glob in their names."),
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None, _judging(metavar="FILE", help="A .npz file, or repeat it with a .npy file for each.")
+    ] = None,
+    outputs: Annotated[list[Path] | None, _judging(metavar="FILE", help="The expected ones, likewise.")] = None,
+    reference: Annotated[
+        str | None, _judging(metavar="BACKEND", help="What a case with no outputs or checks is judged against.")
+    ] = None,
+    seed: Annotated[int | None, _judging(metavar="N", help="Of generated inputs.")] = None,
+    distribution: Annotated[Distribution | None, _judging(help="Of generated inputs.")] = None,
+    iterations: Annotated[int | None, _judging(metavar="N", help="How many sets of inputs to generate.")] = None,
+    fill_elided: Annotated[
+        bool, _judging("--fill-elided", help="Fill the constants that were printed as {...} from the seed.")
+    ] = False,
     server: Server = None,
     suite: Annotated[str, typer.Option(metavar="NAME", help="The name that the run is filed under.")] = "default",
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as branch=main.")] = None,
@@ -41,10 +62,16 @@ def run(
 
     Exits with 0 if the run succeeded, 1 if it failed, and 2 if it could not be made.
     """
-    cases = load_cases(*paths)
+    cases = load_cases(*paths, note=_note)
     if not cases:
-        patterns = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
-        raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {patterns}")
+        sought = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
+        raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {sought} and XLA's dumps")
+    generating = {"seed": seed, "distribution": distribution, "iterations": iterations}
+    cases = selection.amended(
+        selection.matching(cases, patterns) if patterns else cases,
+        {"inputs": selection.tensor_files(inputs or [], "--inputs"), "fill_elided": fill_elided or None, **generating},
+        {"outputs": selection.tensor_files(outputs or [], "--outputs"), "reference": reference},
+    )
     request = run_request(
         {
             "cases": cases,
@@ -54,22 +81,16 @@ def run(
             "deadline": deadline,
         }
     )
-    with _interruptions() as interrupted, _submitted(request, server) as (source, run_id):
+    for line in selection.misspellings(cases, request.backends):
+        _note(line)
+    with _interruptions() as interrupted, submitted(request, server) as (source, run_id):
         finished = _watch(source, run_id, interrupted)
         report.print_run(source, finished, as_json=as_json, every_row=every_row)
     raise typer.Exit(0 if finished.conclusion == "success" else 1)
 
 
-@contextmanager
-def _submitted(request: RunRequest, server: str | None) -> Iterator[tuple[Source, str]]:
-    if server:
-        with Client(server) as client:
-            yield client, client.submit(**dict(request)).id
-    else:
-        from lockstep.cli.local import running
-
-        with running(request) as started:
-            yield started
+def _note(line: str) -> None:
+    print(printable(line), file=sys.stderr)
 
 
 @contextmanager

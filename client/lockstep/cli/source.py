@@ -1,4 +1,4 @@
-"""Where a command reads runs from: a server, or the embedded database."""
+"""Where a command makes and reads runs: a server, or the embedded database."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,10 +8,10 @@ import typer
 
 from lockstep.cli.settings import Settings
 from lockstep.client import Client
-from lockstep_schemas.backend import Backend
+from lockstep_schemas.backend import REFERENCES, Backend
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.result import Result, ResultSummary
-from lockstep_schemas.run import Run
+from lockstep_schemas.run import Run, RunRequest
 
 Server = Annotated[
     str | None,
@@ -44,3 +44,34 @@ def opened(server: str | None) -> Iterator[Source]:
 
         with closing(Settings.read().embedded_store()) as store:
             yield Local(store)
+
+
+@contextmanager
+def submitted(request: RunRequest, server: str | None) -> Iterator[tuple[Source, str]]:
+    """Gives the run's id too."""
+    if server:
+        with Client(server) as client:
+            yield client, client.submit(**dict(request)).id
+    else:
+        from lockstep.cli.local import running
+
+        with running(request) as started:
+            yield started
+
+
+def every_backend(server: str | None) -> list[str]:
+    """Those that could take a job now, but for the references."""
+    if server:
+        with Client(server) as client:
+            names = [backend.name for backend in client.backends() if backend.workers]
+    else:
+        from lockstep_engine.backends import servable
+
+        names = servable()
+    return [name for name in names if name not in REFERENCES]
+
+
+def in_order(source: Source, run: Run) -> list[ResultSummary]:
+    """A run's results by case, and then by backend."""
+    order = [backend.name for backend in run.backends]
+    return sorted(source.results(run.id), key=lambda result: (result.position, order.index(result.backend)))

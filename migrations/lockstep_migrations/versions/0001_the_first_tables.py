@@ -71,6 +71,28 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", "key"),
     )
     op.create_table(
+        "reference_answers",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("run", ID, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("backend", sa.Text(), nullable=False),
+        sa.Column("asked_by", sa.Text(), nullable=False),
+        sa.Column("outcome", sa.JSON(), nullable=True),
+        sa.ForeignKeyConstraint(["asked_by"], ["backends.name"]),
+        sa.ForeignKeyConstraint(["run"], ["runs.number"]),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("run", "digest", "backend"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "reference_tensors",
+        sa.Column("reference", ID, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["reference"], ["reference_answers.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("reference", "digest"),
+    )
+    op.create_table(
         "workers",
         sa.Column("id", ID, nullable=False),
         sa.Column("backend", sa.Text(), nullable=False),
@@ -96,7 +118,11 @@ def upgrade() -> None:
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("rank", sa.BigInteger(), nullable=False),
         sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("excused", sa.Integer(), server_default="0", nullable=False),
         sa.Column("lease_until", MOMENT, nullable=True),
+        sa.Column("needs", ID, nullable=True),
+        sa.Column("parked", sa.Boolean(), server_default=sa.false(), nullable=False),
+        sa.Column("gives", ID, nullable=True),
         sa.ForeignKeyConstraint(["backend"], ["backends.name"]),
         sa.ForeignKeyConstraint(["run", "position"], ["cases.run", "cases.position"]),
         sa.PrimaryKeyConstraint("id"),
@@ -113,9 +139,10 @@ def upgrade() -> None:
         "jobs_queued_idx",
         "jobs",
         ["queue", "rank", "id"],
-        postgresql_where=sa.text("lease_until IS NULL"),
-        sqlite_where=sa.text("lease_until IS NULL"),
+        postgresql_where=sa.text("lease_until IS NULL AND NOT parked"),
+        sqlite_where=sa.text("lease_until IS NULL AND parked = 0"),
     )
+    op.create_index("jobs_needs_idx", "jobs", ["needs"])
     op.create_index("jobs_run_backend_idx", "jobs", ["run", "backend"])
     op.create_table(
         "results",

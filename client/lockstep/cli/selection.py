@@ -1,0 +1,64 @@
+"""What `lockstep run`'s options do to the cases that it has read."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from lockstep_schemas.attachments import TensorFile, tensors_in
+from lockstep_schemas.case import GPU_PLATFORMS, Case, Variant
+from lockstep_schemas.folders import read_file
+from lockstep_schemas.limits import Limits
+from lockstep_schemas.refusals import Invalid, validated
+
+_USUAL_SELECTORS = ("cpu", "gpu", "tpu", *GPU_PLATFORMS)
+
+
+def matching(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
+    """Those with any of the patterns somewhere in their names, as text or as a glob."""
+    chosen = [
+        case
+        for case in cases
+        if any(each in (case.name or "") or fnmatchcase(case.name or "", f"*{each}*") for each in patterns)
+    ]
+    if not chosen:
+        some = ", ".join(str(case.name) for case in cases[:5]) + (", ..." if len(cases) > 5 else "")
+        raise Invalid(f"-k matches none of the {len(cases):,} cases: {some}")
+    return chosen
+
+
+def tensor_files(paths: Sequence[Path], option: str) -> list[Any] | dict[str, Any] | None:
+    """A `.npy` file for each tensor, or one `.npz` file for them all."""
+    limits = Limits.read()
+    found = [tensors_in(TensorFile(file=str(path)), lambda name: read_file(name, limits), limits) for path in paths]
+    if together := [each for each in found if isinstance(each, list | dict)]:
+        if len(found) > 1:
+            raise Invalid(f"{option} takes one .npz file, or a .npy file for each tensor")
+        return together[0]
+    return found or None
+
+
+def amended(cases: list[Case], options: dict[str, Any], expect: dict[str, Any]) -> list[Case]:
+    """With the options that were given in place of their own fields. An override may still replace those."""
+    options, expect = ({key: value for key, value in each.items() if value is not None} for each in (options, expect))
+    given = validated(Variant, {**options, "expect": expect})
+    if (given.inputs is not None or given.expect.outputs is not None) and len(cases) > 1:
+        raise Invalid(f"--inputs and --outputs are for one case, and there are {len(cases):,}; choose with -k")
+
+    def amend(case: Case) -> Case:
+        changes = {key: getattr(given, key) for key in options}
+        if expect:
+            changes["expect"] = case.expect.model_copy(update={key: getattr(given.expect, key) for key in expect})
+        return case.model_copy(update=changes)
+
+    return list(map(amend, cases))
+
+
+def misspellings(cases: list[Case], backends: Sequence[str]) -> Iterator[str]:
+    """A selector that names nothing is no error, since another fleet may have such a backend."""
+    known = [*_USUAL_SELECTORS, *backends]
+    for selector in dict.fromkeys(each for case in cases for each in (*(case.only_on or ()), *case.overrides)):
+        near = difflib.get_close_matches(selector, known, n=1, cutoff=0.75)
+        if selector not in known and near and selector.count("-") == near[0].count("-") == 0:
+            yield f"no backend of this run is {selector}, which only_on or overrides names; did you mean {near[0]}?"

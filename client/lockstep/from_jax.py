@@ -1,0 +1,45 @@
+"""A JAX function and its arguments to a case. Only calling this imports jax."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.refusals import Invalid, validated
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def case_from_jax(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    platforms: Sequence[str] = PLATFORMS,
+    **fields: Any,
+) -> Case:
+    """Exports `function(*args, **kwargs)` for `platforms`, with those values as its inputs.
+
+    Arguments may be pytrees of arrays, numbers and PRNG keys. If any is a `jax.ShapeDtypeStruct`, all inputs are
+    generated. `fields` are those of `Case`, such as `name` and `expect`.
+    """
+    import jax
+
+    jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
+    exported = jax.export.export(jitted, platforms=list(platforms))(*args, **kwargs or {})
+    # The module alone, since serializing the whole export needs each pytree class to be registered for that.
+    case = {"name": exported.fun_name, "module_base64": exported.mlir_module_serialized}
+    case["platform_index" if len(exported.platforms) > 1 else "only_on"] = list(exported.platforms)
+
+    def value(leaf: Any, type_: Any) -> Any:
+        if jax.dtypes.issubdtype(type_.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(leaf)
+        return np.asarray(leaf).astype(type_.dtype)
+
+    leaves = jax.tree.leaves((args, dict(kwargs or {})))
+    if len(leaves) != len(exported.in_avals):
+        raise Invalid("the function has static arguments; bind them first, with functools.partial")
+    if not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        case["inputs"] = [value(leaves[index], exported.in_avals[index]) for index in exported.module_kept_var_idx]
+    return validated(Case, case | fields)

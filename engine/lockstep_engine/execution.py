@@ -1,0 +1,144 @@
+"""A program, compiled once, run on each set of inputs and held to what is expected."""
+
+from collections.abc import Callable
+
+from lockstep_engine import shapes, xla
+from lockstep_engine.build import build
+from lockstep_engine.expectations import Expectation, Expectations
+from lockstep_engine.load import Program
+from lockstep_engine.log import Log
+from lockstep_engine.mismatches import explain
+from lockstep_engine.protocol import Job
+from lockstep_engine.references import Reference, is_all_nan, undefined_share
+from lockstep_engine.refusal import OverLimit
+from lockstep_engine.trials import Trials
+from lockstep_schemas.case import Distribution
+from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.result import Generated, Verdict
+
+Expected = Callable[[int, int], list[Expectation]]
+"""Of a trial and a replica."""
+
+
+class Execution:
+    def __init__(self, job: Job, program: Program, trials: Trials, device: xla.Device, log: Log) -> None:
+        self._job, self._program, self._trials, self._log = job, program, trials, log
+        self._runnable = build(job, program, device, len(trials.seeds))
+        log.facts["folded"] = self._runnable.folded
+        log.enter("execute")
+        if (needed := self._runnable.memory_bytes) > job.limits.job_bytes:
+            raise OverLimit(f"the program needs {needed / 2**30:.3g}GiB of memory, over {job.limits.name('job_bytes')}")
+
+    def against_stated(self, expected: Expectations) -> tuple[Verdict, str]:
+        self._log.facts["reference"] = expected.source
+        mismatch = self.against(lambda trial, replica: expected.stated, self._job.case.distribution)
+        return (Verdict.FAIL, mismatch) if mismatch else (Verdict.PASS, "")
+
+    def against_reference(self, reference: Reference, expected: Expectations) -> tuple[Verdict, str]:
+        answer, width, trials = reference.answer, len(self._program.results), len(self._trials.seeds)
+        drawn = answer and answer.outcome.generated
+        distribution = drawn.distribution if drawn else self._job.case.distribution
+        if reference.obstacle or answer is None:
+            self.against(lambda trial, replica: [], distribution)
+            return Verdict.UNCHECKED, f"it ran, and was not judged: {reference.obstacle}"
+
+        only_nan = set(range(width)) if self._trials.generated else set()
+
+        def theirs(trial: int, replica: int) -> list[Expectation]:
+            outputs = reference.outputs(trial, trials)[replica * width : (replica + 1) * width]
+            only_nan.intersection_update(index for index, each in enumerate(outputs) if is_all_nan(each))
+            # Which NaN an op gives is not specified.
+            return [expected.of_output(i, each, True) for i, each in enumerate(outputs) if i not in reference.open]
+
+        mismatch = self.against(theirs, distribution)
+        if self._log.facts["inputs_digest"] != answer.outcome.inputs_digest:
+            del self._log.facts["comparisons"]
+            return Verdict.UNCHECKED, f"the reference {answer.backend} read the module otherwise, and drew other inputs"
+        self._log.facts |= {"reference": answer.backend, "reference_fingerprint": answer.outcome.fingerprint}
+        self._log.notes += filter(None, [reference.caveat])
+        if mismatch:
+            return Verdict.FAIL, f"{mismatch}\njudged against {answer.backend}"
+        for index, op in reference.open.items():
+            return Verdict.UNCHECKED, f"output {index} comes from {op}, which the spec leaves open; the others agree"
+        if only_nan:
+            return Verdict.UNCHECKED, f"output {min(only_nan)} is all NaN on generated inputs; give inputs that suit it"
+        return Verdict.PASS, ""
+
+    def against(self, expected: Expected, distribution: Distribution) -> str | None:
+        """The first mismatch. Every trial runs all the same, so that the digests of two backends can be compared."""
+        first_mismatch = None
+        for trial, (seed, inputs) in enumerate(self._trials.inputs(distribution)):
+            if trial == 0:  # So that they are there if it fails to run.
+                self._record_inputs(inputs, seed, distribution, keep=True)
+            replicas = self._run(inputs)
+            comparisons: list[Comparison] = []
+            mismatch = None
+            for replica, outputs in enumerate(replicas):
+                found = [each.judge(outputs) for each in expected(trial, replica)]
+                if len(replicas) > 1:
+                    found = [
+                        each.model_copy(update={"subject": f"replica {replica}, {each.subject}"}) for each in found
+                    ]
+                mismatch = mismatch or explain(found, outputs)
+                comparisons += [
+                    each.model_copy(update={"output": each.output + replica * len(outputs)}) for each in found
+                ]
+            keep = first_mismatch is None and (trial == 0 or bool(mismatch))
+            if trial > 0:
+                self._record_inputs(inputs, seed, distribution, keep=keep)
+            self._log.tensors("outputs", _flat(replicas), self._output_names(len(replicas)), keep=keep)
+            if keep:
+                self._log.facts["comparisons"] = comparisons
+            if keep and mismatch:
+                drawn = f"\non inputs from seed {seed}, distribution {distribution}" if self._trials.generated else ""
+                first_mismatch = mismatch + drawn
+        return first_mismatch
+
+    def for_others(self) -> tuple[Verdict, str]:
+        """As a reference. It alone decides how inputs are drawn, so that every backend gets the same."""
+        distribution = self._job.case.distribution
+        outputs = self._all_outputs(distribution)
+        if self._trials.generated and distribution == "default" and (share := undefined_share(outputs)) > 0.5:
+            first_try = dict(self._log.facts)
+            if undefined_share(second := self._all_outputs("positive")) < share:
+                outputs = second
+            else:
+                self._log.facts = first_try
+        self._log.tensors("outputs", outputs, [None] * len(outputs), keep=True, whole=True)
+        return Verdict.UNCHECKED, "it ran as a reference"
+
+    def _all_outputs(self, distribution: Distribution) -> list[Array]:
+        self._log.forget("inputs")
+        outputs: list[Array] = []
+        for seed, inputs in self._trials.inputs(distribution):
+            self._record_inputs(inputs, seed, distribution, keep=False)
+            outputs += _flat(self._run(inputs))
+            if sum(each.nbytes for each in outputs) > self._job.limits.request_bytes:
+                raise OverLimit(f"its outputs are over {self._job.limits.name('request_bytes')}")
+        return outputs
+
+    def _run(self, inputs: list[Array]) -> list[list[Array]]:
+        self._log.clock("execute")
+        replicas = self._runnable.run(inputs + self._program.sizes)
+        self._log.clock("compare")
+        return [shapes.trimmed(outputs, self._program.trims) for outputs in replicas]
+
+    def _record_inputs(self, inputs: list[Array], seed: int, distribution: Distribution, *, keep: bool) -> None:
+        names = self._program.parameter_names + [None] * len(self._program.lifted)
+        self._log.tensors("inputs", inputs, names, keep=keep)
+        if self._trials.generated and (keep or self._job.as_reference):
+            iterations = len(self._trials.seeds)
+            self._log.facts["generated"] = Generated(seed=seed, distribution=distribution, iterations=iterations)
+
+    def _output_names(self, replicas: int) -> list[str | None]:
+        names = self._program.result_names
+        if replicas == 1:
+            return names
+        return [
+            f"replica {replica}, {name or index}" for replica in range(replicas) for index, name in enumerate(names)
+        ]
+
+
+def _flat(replicas: list[list[Array]]) -> list[Array]:
+    return [output for outputs in replicas for output in outputs]

@@ -1,0 +1,114 @@
+"""The backend `interpreter`: StableHLO's own, which follows the spec one element at a time."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from lockstep_engine import effort, mlir, shapes, xla
+from lockstep_engine.entry import find_entry, returning
+from lockstep_engine.plain import Plain
+from lockstep_engine.refusal import Unsupported
+from lockstep_engine.xla import ir
+from lockstep_schemas.dtypes import Array, TensorType
+
+_LOWERING = (
+    "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo, stablehlo-legalize-deprecated-ops, "
+    "stablehlo-complex-math-expander)"
+)
+_LACKS = re.compile(
+    r"(?!(?:stablehlo|func|interpreter)\.).*"
+    r"|stablehlo\.(batch_norm_\w+|cholesky|custom_call|rng\w*|set_dimension_size|real_dynamic_slice|async_\w+)"
+)
+_SUMS = ("dot_general", "convolution", "dynamic_conv", "reduce", "reduce_window", "scatter", "select_and_scatter")
+_MOST_F32_TERMS = 2**14
+"""A plain running sum of more than this drifts past the default tolerance."""
+
+
+class Interpreted:
+    """Raises `Unsupported` for what would abort the interpreter."""
+
+    folded = False
+    memory_bytes = 0
+
+    def __init__(self, plain: Plain) -> None:
+        if plain.devices.partitions > 1:
+            raise Unsupported("the interpreter cannot run a module that is partitioned by hand")
+        self._module, self._replicas = mlir.parse(xla.bytecode(plain.module)), plain.devices.replicas
+        xla.run_passes(self._module, _LOWERING)
+        self._entry = find_entry(self._module)
+        for op in list(mlir.walk(self._module.operation))[1:]:
+            if _LACKS.fullmatch(op.name) or any(shapes.bounds(each.type) for each in op.results):
+                what = mlir.kind(op) if _LACKS.fullmatch(op.name) else "bounded shapes"
+                raise Unsupported(f"the interpreter lacks {what}", mlir.line_of(op.location))
+        self.seconds = effort.seconds(self._entry) * self._replicas
+        self.has_open_loop = effort.has_open_loop(self._entry)
+        self.drifts = next((op.name for op in mlir.walk(self._entry) if _drifts(op)), None)
+        """An op whose sums it would round worse than a compiler does."""
+        self._results = [mlir.tensor_type(each.type, "a result") for each in returning(self._entry).operands]
+        self._wrapped = False
+
+    def run(self, inputs: Sequence[Array]) -> list[list[Array]]:
+        if not self._wrapped:
+            self._wrap([TensorType.of(each) for each in inputs])
+        arguments = [ir.Attribute.parse(mlir.dense(part)) for array in inputs for part in _parts(array)]
+        parts = (mlir.dense_value(str(each)) for each in xla.evaluate(self._module, arguments))
+
+        def whole(type_: TensorType) -> Array:
+            if type_.element.kind != "complex":
+                return next(parts)
+            return np.stack([next(parts), next(parts)], axis=-1).view(type_.element.dtype).reshape(type_.shape)
+
+        return [[whole(type_) for type_ in self._results] for _ in range(self._replicas)]
+
+    def _wrap(self, parameters: list[TensorType]) -> None:
+        """Adds a `@main` that runs each replica, and passes complex tensors in halves, as the bindings need."""
+        self._entry.attributes["sym_name"] = ir.StringAttr.get("lockstep.program")
+        halves = [_half(each) for each in parameters for _ in range(2 if each.element.kind == "complex" else 1)]
+        with ir.InsertionPoint(self._module.body):
+            main = ir.Operation.create("func.func", attributes={"sym_name": ir.StringAttr.get("main")}, regions=1)
+        block = main.regions[0].blocks.append(*halves)
+        with ir.InsertionPoint(block):
+            given = iter(block.arguments)
+            operands = [
+                mlir.build("complex", ir.Type.parse(each.mlir), [next(given), next(given)])
+                if each.element.kind == "complex"
+                else next(given)
+                for each in parameters
+            ]
+            results = []
+            for value, type_ in zip(self._call(operands), self._results * self._replicas, strict=True):
+                is_complex = type_.element.kind == "complex"
+                results += [mlir.build(op, _half(type_), [value]) for op in ("real", "imag")] if is_complex else [value]
+            ir.Operation.create("func.return", operands=results)
+        main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(halves, [each.type for each in results]))
+        self._wrapped = True
+
+    def _call(self, operands: list[ir.Value]) -> list[ir.Value]:
+        name, key, programs = "func.call", "callee", "@lockstep.program"
+        if self._replicas > 1:
+            name, key, programs = (
+                "interpreter.run_parallel",
+                "programs",
+                f"[{', '.join([f'[{programs}]'] * self._replicas)}]",
+            )
+        types = [ir.Type.parse(each.mlir) for each in self._results * self._replicas]
+        attributes = {key: ir.Attribute.parse(programs)}
+        return list(ir.Operation.create(name, types, operands * self._replicas, attributes).results)
+
+
+def _half(type_: TensorType) -> ir.Type:
+    return ir.Type.parse(TensorType(type_.element.part, type_.shape).mlir)
+
+
+def _parts(array: Array) -> list[Array]:
+    return [array.real, array.imag] if array.dtype.kind == "c" else [array]
+
+
+def _drifts(op: ir.Operation) -> bool:
+    if op.name.partition(".")[2] not in _SUMS:
+        return False
+    elements = [mlir.element_or_none(value.type) for value in op.results]
+    bits = min((each.part.bits for each in elements if each and each.part.kind == "float"), default=64)
+    adds = not op.regions or any(each.name in ("stablehlo.add", "stablehlo.multiply") for each in mlir.children(op))
+    return adds and (bits < 32 or (bits == 32 and effort.terms(op) > _MOST_F32_TERMS))

@@ -1,0 +1,66 @@
+"""What a job has found so far. It outlasts a refusal, and tells the supervisor of each new stage."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from lockstep_engine.records import joint_digest, record
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.result import Outcome, Stage, TensorRecord, Verdict
+
+LONGEST_MESSAGE = 4000
+
+
+class Log:
+    def __init__(self, kept_bytes: int, announce: Callable[[Stage], None]) -> None:
+        self.facts: dict[str, Any] = {}
+        self.notes: list[str] = []
+        """What the reader of the verdict should know, whatever it is."""
+        self.stage: Stage = "load"
+        self._kept_bytes, self._announce = kept_bytes, announce
+        self._seen: dict[str, list[TensorRecord]] = defaultdict(list)
+        self._kept: dict[str, dict[str, bytes]] = {}
+        self._timings: dict[str, float] = defaultdict(float)
+        self._timed, self._since = "load", time.perf_counter()
+
+    def enter(self, stage: Stage) -> None:
+        if stage != self.stage:
+            self.stage = stage
+            self._announce(stage)
+        self.clock(stage)
+
+    def clock(self, step: str) -> None:
+        now = time.perf_counter()
+        self._timings[self._timed] += now - self._since
+        self._timed, self._since = step, now
+
+    def tensors(
+        self, role: str, arrays: list[Array], names: list[str | None], *, keep: bool, whole: bool = False
+    ) -> None:
+        """The role's digest covers every call. Those of the last call with `keep` stay, and can be downloaded."""
+        blobs: dict[str, bytes] = {}
+        most = float("inf") if whole else self._kept_bytes
+        records = [record(array, name, most, blobs) for array, name in zip(arrays, names, strict=True)]
+        self._seen[role] += records
+        self.facts[f"{role}_digest"] = joint_digest(self._seen[role])
+        if keep:
+            self.facts[role], self._kept[role] = records, blobs
+
+    def forget(self, role: str) -> None:
+        self._seen[role].clear()
+
+    @property
+    def blobs(self) -> list[bytes]:
+        return list({key: data for blobs in self._kept.values() for key, data in blobs.items()}.values())
+
+    def outcome(self, verdict: Verdict, message: str, **facts: Any) -> Outcome:
+        self.clock("")
+        if len(message) > LONGEST_MESSAGE:  # XLA's errors can quote the whole module.
+            message = message[:LONGEST_MESSAGE] + " ..."
+        return Outcome(
+            verdict=verdict,
+            message="\n".join(filter(None, [message, *self.notes])),
+            timings={step: round(seconds, 6) for step, seconds in self._timings.items()},
+            **self.facts | facts,
+        )

@@ -1,0 +1,48 @@
+"""Failed comparisons, in words."""
+
+import math
+
+import numpy as np
+
+from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.dtypes import Array, TensorType
+
+
+def explain(comparisons: list[Comparison], outputs: list[Array]) -> str:
+    """A line on each of the first comparisons that failed."""
+    failed = [each for each in comparisons if not each.passed]
+    lines = [_mismatch(each) + _advice_on_noise(each, outputs) for each in failed[:3]]
+    if len(failed) > len(lines):
+        lines.append(f"and {len(failed) - len(lines)} more")
+    return "\n".join(lines)
+
+
+def _mismatch(found: Comparison) -> str:
+    if not found.worst:
+        return f"{found.subject} is {found.actual_type}, but {found.expected_type} was expected"
+    worst = found.worst[0]
+    return (
+        f"{found.subject}: {found.differing}/{found.elements} elements differ ({found.tolerance}); "
+        f"at {worst.index}, got {worst.actual}, expected {worst.expected}"
+    )
+
+
+def _advice_on_noise(found: Comparison, outputs: list[Array]) -> str:
+    """An output that is zero on paper is all rounding noise, which no relative bound accepts."""
+    rule = found.tolerance
+    if rule.source != "default" or rule.rel is None or not found.worst or found.worst[0].abs is None:
+        return ""
+    siblings = max((_scale(each) for index, each in enumerate(outputs) if index != found.output), default=0)
+    if _scale(outputs[found.output]) + found.max_abs > rule.rel * siblings:
+        return ""
+    bound = 10.0 ** (math.floor(math.log10(found.max_abs)) + 1)
+    return (
+        ". It is tiny beside the other outputs; if it is rounding noise, accept it with "
+        f"output_tolerances: {{{found.output}: {{abs: {bound:.0e}}}}}"
+    )
+
+
+def _scale(output: Array) -> float:
+    if TensorType.of(output).element.kind not in ("float", "complex"):
+        return 0.0
+    return float(np.abs(output[np.isfinite(output)]).astype(np.float64).max(initial=0))

@@ -1,0 +1,100 @@
+"""A module's bytes, in any format, to StableHLO and to all else that the format tells."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from lockstep_engine import mlir, xla
+from lockstep_engine.check_dialect import respelled
+from lockstep_engine.elided import Fill, filled_hlo, filled_mlir
+from lockstep_engine.refusal import Refusal, Unsupported
+from lockstep_engine.xla import ir
+from lockstep_schemas.formats import Format, format_of
+from lockstep_schemas.snapshots import Snapshot, unwrap
+
+_HLO_SIGN = re.compile(r"\bHloModule\b|\bENTRY\b|=\s*\(*\s*\w+\[")
+_NEWER_BYTECODE = re.compile(r"newer than|future|unknown (type|attribute) code|unregistered operation", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    module: ir.Module
+    hlo: xla.Hlo | None = None
+    """The module itself, if it came as HLO."""
+    unconverted: Refusal | None = None
+    """Why the HLO has no StableHLO form. Then `module` has only its signature."""
+    snapshot: Snapshot | None = None
+    export: xla.Export | None = None
+    filled: list[str] = field(default_factory=list)
+    """The constants that had been elided."""
+
+
+def read(data: bytes, first_line: int = 1, fill: Fill | None = None) -> Source:
+    match format_of(data):
+        case Format.MLIR_TEXT:
+            text, filled = filled_mlir(_text(data, first_line), fill)
+            return Source(mlir.parse(respelled(text)), filled=filled)
+        case Format.HLO_TEXT:
+            text, filled = filled_hlo(_text(data, first_line), fill)
+            return replace(_converted(_parse_hlo(text)), filled=filled)
+        case Format.MLIR_BYTECODE:
+            return Source(_from_bytecode(data))
+        case Format.JAX_EXPORT:
+            export = xla.read_export(data)
+            return Source(_from_bytecode(export.module), export=export)
+        case Format.HLO_TEXT_PROTO:
+            raise Unsupported(
+                "the module is an HLO text proto, which jaxlib cannot read; give HLO text or a binary proto "
+                "(XLA writes a binary snapshot if --xla_dump_hlo_as_text is off)"
+            )
+        case Format.BINARY:
+            snapshot = _unwrapped(data)
+            return replace(_converted(xla.Hlo.from_proto(snapshot.module)), snapshot=snapshot)
+
+
+def _text(data: bytes, first_line: int) -> str:
+    try:
+        return "\n" * (first_line - 1) + data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refusal(f"the module is not UTF-8 text ({error.reason} at byte {error.start})") from None
+
+
+def _parse_hlo(text: str) -> xla.Hlo:
+    code = mlir.without_comments(text, strings_too=True)
+    if not _HLO_SIGN.search(code):
+        start = code.strip().partition("\n")[0][:60]
+        found = f"begins with {start!r}" if start else "is empty"
+        raise Refusal(f"the module is neither HLO text nor StableHLO text: it {found}")
+    return xla.Hlo.parse(text)
+
+
+def _converted(hlo: xla.Hlo) -> Source:
+    try:
+        if "bitcast" in hlo.opcodes and re.search(r"\{[\d,]*:[^{}]*T\(", hlo.text):
+            raise Unsupported("the module has bitcasts and tiled layouts, and StableHLO has no tiles")
+        return Source(mlir.parse(hlo.to_stablehlo()), hlo)
+    except Refusal as refusal:
+        try:
+            return Source(mlir.parse(hlo.stub()[0]), hlo, unconverted=refusal)
+        except Unsupported:
+            raise refusal from None
+
+
+def _from_bytecode(data: bytes) -> ir.Module:
+    try:
+        return xla.read_portable(data) or mlir.parse(data)
+    except Refusal as refusal:
+        if _NEWER_BYTECODE.search(str(refusal)):
+            raise Unsupported(f"the module is newer than jaxlib {xla.JAXLIB_VERSION}: {refusal}") from None
+        raise
+
+
+def _unwrapped(data: bytes) -> Snapshot:
+    try:
+        snapshot = unwrap(data)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    if snapshot is None:
+        raise Refusal(
+            "the module is not UTF-8 text, nor a whole HLO proto or snapshot, MLIR bytecode or jax.export artifact"
+        )
+    return snapshot

@@ -1,0 +1,40 @@
+"""The backend `cpu-stepwise`: the CPU's kernels, one op at a time, so that nothing is fused or rewritten.
+
+A barrier on each operand hides from the compiler where it is from, which gives that in one compile.
+"""
+
+from lockstep_engine import mlir, xla
+from lockstep_engine.entry import find_entry
+from lockstep_engine.lift import STATIC_OPERANDS_FROM, shape_sources
+from lockstep_engine.plain import Plain
+from lockstep_engine.xla import ir
+
+OPTIONS: dict[str, bool | str] = {"xla_allow_excess_precision": False} | (
+    # Here the barriers are gone before the last simplifications and the fusing, so those are turned off.
+    {} if xla.LATE_BARRIERS else {"xla_disable_hlo_passes": "fusion,simplification_after_layout_assignment"}
+)
+_HOLD_STEPS = ("stablehlo.while", "stablehlo.if", "stablehlo.case", "sdy.manual_computation")
+"""The regions of other ops, such as a reducer, are a part of their kernel."""
+_COMPUTE_NOTHING = ("return", "tuple", "get_tuple_element", "optimization_barrier", "async_done", "async_update")
+
+
+def with_barriers(plain: Plain) -> ir.Module:
+    module = mlir.parse(xla.bytecode(plain.module))
+    entry = find_entry(module)
+    known_when_compiling, pending = shape_sources(entry), mlir.children(entry)
+    while pending:
+        op = pending.pop()
+        if op.name in _HOLD_STEPS:
+            pending += mlir.children(op)
+        if op in known_when_compiling or op.name.endswith(_COMPUTE_NOTHING) or _is_annotation(op):
+            continue
+        with ir.InsertionPoint(op):
+            for index, value in enumerate(list(op.operands)[: STATIC_OPERANDS_FROM.get(op.name)]):
+                if isinstance(value.type, ir.RankedTensorType):
+                    op.operands[index] = mlir.build("optimization_barrier", value.type, [value])
+    return module
+
+
+def _is_annotation(op: ir.Operation) -> bool:
+    """A partitioner finds these by their neighbours."""
+    return (mlir.call_target(op) or "").startswith(("SPMD", "xla.sdy.", "Sharding"))

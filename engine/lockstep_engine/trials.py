@@ -1,0 +1,42 @@
+"""The sets of inputs that a case is run on: the one that it gives, or one from each of its seeds."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from lockstep_engine.generate import generate
+from lockstep_engine.load import Program, load
+from lockstep_engine.needs import Need, needs
+from lockstep_engine.refusal import OverLimit, Refusal
+from lockstep_schemas.case import Distribution, Variant
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.limits import Limits
+
+
+class Trials:
+    def __init__(self, case: Variant, program: Program, platform: str, limits: Limits) -> None:
+        self._case, self._program, self._platform = case, program, platform
+        self.generated = program.inputs is None
+        self.seeds = range(case.seed, case.seed + (case.iterations if self.generated else 1))
+        if (size := sum(each.nbytes for each in program.parameters)) > limits.job_bytes:
+            raise OverLimit(f"the inputs need {size / 2**30:.3g}GiB of memory, over {limits.name('job_bytes')}")
+
+    def inputs(self, distribution: Distribution) -> Iterator[tuple[int, list[Array]]]:
+        """Each seed, with its inputs."""
+        program = self._program
+        for seed in self.seeds:
+            given = program.inputs
+            if given is None:
+                wanted = enumerate(zip(program.parameters, self._needs, strict=False))
+                given = [generate(type_, need, distribution, seed, index) for index, (type_, need) in wanted]
+            yield seed, given + program.lifted
+
+    @cached_property
+    def _needs(self) -> list[Need]:
+        program = self._program
+        if len(program.platforms or ()) > 1 and self._platform != "cpu":
+            # Every backend must get the same inputs, so all go by the branches that the references take.
+            program = load(self._case, "cpu", as_reference=True)
+        try:
+            return needs(program.plain.entry)
+        except Refusal:  # It has no plain form, so nothing is known of its ops.
+            return [Need()] * len(program.parameters)

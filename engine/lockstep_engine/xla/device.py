@@ -1,0 +1,153 @@
+"""Compiling and running, through a platform's PJRT client."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jaxlib.lapack
+import numpy as np
+from jax.experimental.layout import Format, Layout
+from jaxlib import _hlo, _jax, xla_client
+from jaxlib.mlir import ir
+
+from lockstep_engine.refusal import Unsupported
+from lockstep_engine.shards import Tiling
+from lockstep_engine.xla.errors import as_refusal
+from lockstep_engine.xla.hlo import Hlo
+from lockstep_schemas.dtypes import Array
+
+MOST_VIRTUAL_DEVICES = 256
+
+Options = Mapping[str, bool | int | str]
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Those that a module runs on."""
+
+    replicas: int = 1
+    partitions: int = 1
+    partitioner: str | None = None
+    """`shardy` or `gspmd`. With neither, the module is written for one partition, and each runs it."""
+
+    @property
+    def count(self) -> int:
+        return self.replicas * self.partitions
+
+
+@dataclass(frozen=True)
+class Executable:
+    _loaded: Any
+    _devices: Sequence[Any]
+    _wanted: Devices
+
+    @property
+    def memory_bytes(self) -> int:
+        """What one execution needs, by the compiler's plan."""
+        plan = self._loaded.get_compiled_memory_stats()
+        sizes = (plan.argument_size_in_bytes, plan.output_size_in_bytes, plan.temp_size_in_bytes)
+        share_the_host = self._devices[0].platform == "cpu"
+        return int(sum(sizes) - plan.alias_size_in_bytes) * (len(self._devices) if share_the_host else 1)
+
+    @property
+    def optimized(self) -> Hlo:
+        return Hlo(self._loaded.hlo_modules()[0])
+
+    def run(self, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]]) -> list[list[Array]]:
+        """The outputs of each replica, or of each device if no partitioner split them. `shapes` are theirs."""
+        with as_refusal():
+            layouts = self._loaded.get_parameter_layouts() if inputs else []
+            if len(self._devices) == 1:
+                arguments = [_put(*each, self._devices[0]) for each in zip(inputs, layouts, strict=True)]
+                return [[np.asarray(output) for output in self._loaded.execute(arguments)]]
+            tilings = self._tilings(self._loaded.get_parameter_shardings(), [each.shape for each in inputs])
+            arguments = [self._spread(*each) for each in zip(inputs, layouts, tilings, strict=True)]
+            by_output = self._loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
+            tilings = self._tilings(self._loaded.get_output_shardings(), shapes)
+            width = self._wanted.partitions if self._wanted.partitioner else 1
+            return [
+                [
+                    tiling.joined([np.asarray(shard) for shard in shards[first : first + width]], f"output {index}")
+                    for index, (shards, tiling) in enumerate(zip(by_output, tilings, strict=True))
+                ]
+                for first in range(0, len(self._devices), width)
+            ]
+
+    def _spread(self, array: Array, layout: Any, tiling: Tiling) -> Any:
+        shards = tiling.split(array)
+        held = [_put(shards[index % len(shards)], layout, device) for index, device in enumerate(self._devices)]
+        # The executable takes each device's buffer as it is, whatever the array says of the whole.
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(self._devices, "all"), jax.P())
+        return jax.make_array_from_single_device_arrays(shards[0].shape, everywhere, held)
+
+    def _tilings(self, shardings: Sequence[Any] | None, shapes: Sequence[tuple[int, ...]]) -> list[Tiling]:
+        if not self._wanted.partitioner or not shapes:
+            return [Tiling.whole(shape, [0]) for shape in shapes]
+        everyone = range(self._wanted.partitions)
+        if shardings is None:
+            return [Tiling.whole(shape, everyone) for shape in shapes]
+        return [_tiling(sharding, shape, everyone) for sharding, shape in zip(shardings, shapes, strict=True)]
+
+
+def _tiling(proto: Any, shape: tuple[int, ...], everyone: Sequence[int]) -> Tiling:
+    sharding = _hlo.HloSharding.from_proto(proto)
+    if sharding.is_replicated() or sharding.is_maximal():
+        return Tiling.whole(shape, everyone if sharding.is_replicated() else proto.tile_assignment_devices)
+    if not sharding.is_tiled():
+        raise Unsupported(f"a parameter or result has the sharding {sharding}, so there is no whole tensor to judge")
+    return Tiling(shape, np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions()))
+
+
+def _put(array: Array, pjrt_layout: Any, device: Any) -> Any:
+    """An executable reads its argument in its own layout, whichever the argument has."""
+    argument = jax.device_put(array, device)
+    layout = Layout.from_pjrt_layout(pjrt_layout)
+    if array.ndim > 1 and layout.major_to_minor != argument.format.layout.major_to_minor:
+        return jax.device_put(argument, Format(layout, argument.sharding))
+    return argument
+
+
+class Device:
+    """The visible devices of a platform."""
+
+    def __init__(self, platform: str) -> None:
+        self._visible = jax.local_devices(backend=platform)
+        self.platform = platform
+        self.kind: str = self._visible[0].device_kind
+        self.runtime: str = " ".join(self._visible[0].client.platform_version.split())
+
+    def admit(self, wanted: Devices) -> None:
+        """XLA would compile the module for fewer devices without complaint, and that is another program."""
+        have = MOST_VIRTUAL_DEVICES if self.platform == "cpu" else len(self._visible)
+        if wanted.count > have:
+            advice = "" if self.platform == "cpu" else "; a worker gets more with --devices"
+            raise Unsupported(f"the module needs {wanted.count} devices, and this worker has {have}{advice}")
+
+    def compile(self, module: ir.Module, options: Options, wanted: Devices, *, tupled: bool = False) -> Executable:
+        self.admit(wanted)
+        devices = self._visible[: wanted.count] if wanted.count <= len(self._visible) else _virtual(wanted.count)
+        compile_options = _jax.CompileOptions()
+        compile_options.env_option_overrides = list(options.items())
+        compile_options.parameter_is_tupled_arguments = tupled
+        compile_options.num_replicas, compile_options.num_partitions = wanted.replicas, wanted.partitions
+        ids = np.reshape([device.id for device in devices], (wanted.replicas, wanted.partitions))
+        compile_options.device_assignment = _jax.DeviceAssignment.create(ids)
+        build = compile_options.executable_build_options
+        build.use_spmd_partitioning = wanted.partitioner is not None
+        build.use_shardy_partitioner = wanted.partitioner == "shardy"
+        with as_refusal():
+            loaded = devices[0].client.compile_and_load(module, _jax.DeviceList(tuple(devices)), compile_options)
+        return Executable(loaded, devices, wanted)
+
+
+@functools.lru_cache(maxsize=2)
+def _virtual(count: int) -> list[Any]:
+    return list(xla_client.make_cpu_client(num_devices=count).devices())
+
+
+@functools.cache
+def load_lapack() -> None:
+    """Without this a LAPACK call segfaults. It imports SciPy, so it waits for a module that makes one."""
+    jaxlib.lapack._lapack.initialize()

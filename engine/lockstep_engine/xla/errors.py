@@ -1,0 +1,23 @@
+"""XLA's errors as refusals, in its own words."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+
+from lockstep_engine.refusal import Lacking, Refusal
+
+_LACKS = re.compile(
+    r"^UNIMPLEMENTED|No such compile option|No FFI handler|No registered implementation|failed to legalize"
+    r"|(?i:unsupported|not supported|not implemented|unimplemented)"
+)
+
+
+@contextmanager
+def as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        message = str(error).partition("Suspected Python Code Location")[0].strip()  # That would be ours.
+        raise (Lacking if _LACKS.search(message) else Refusal)(message) from None

@@ -1,0 +1,132 @@
+"""An HLO module, as XLA holds it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+from jaxlib import _hlo, _jax
+from jaxlib.mlir import ir
+
+from lockstep_engine.refusal import Refusal, Unsupported
+from lockstep_engine.xla.errors import as_refusal
+from lockstep_engine.xla.stablehlo import bytecode
+from lockstep_engine.xla.versions import JAXLIB_VERSION
+from lockstep_schemas.dtypes import TensorType, element_type
+
+_MOVES_DATA = {
+    "parameter",
+    "constant",
+    "copy",
+    "tuple",
+    "get-tuple-element",
+    "broadcast",
+    "bitcast",
+    "reshape",
+    "fusion",
+}
+_ONLY_IN_LATER_TEXT = re.compile(r"%[\w.-]+#\d")
+"""XLA has come to print a tuple's element as `%name#1`."""
+
+
+@dataclass(frozen=True)
+class Hlo:
+    module: Any
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            return cls(_hlo.hlo_module_from_text(text))
+        except jax.errors.JaxRuntimeError as error:
+            # The parser tries several readings, and the last complaint is the one that got furthest.
+            _, found, complaint = str(error).rpartition("was parsing ")
+            place = re.match(r"(\d+):\d+: error: ", complaint) if found else None
+            if place is None:
+                raise Refusal(str(error).strip()) from None
+            message, line = complaint[place.end() :].rstrip(), int(place[1])
+            if _ONLY_IN_LATER_TEXT.search(message) and not _reads_later_text():
+                raise Unsupported(
+                    f"the module's syntax is newer than jaxlib {JAXLIB_VERSION}: {message}", line
+                ) from None
+            raise Refusal(message, line) from None
+
+    @classmethod
+    def from_proto(cls, data: bytes) -> Self:
+        try:
+            with as_refusal():
+                return cls(_hlo.HloModule.from_serialized_hlo_module_proto(data))
+        except Refusal as refusal:
+            if "Unknown opcode" in str(refusal):
+                raise Unsupported(f"the module is newer than jaxlib {JAXLIB_VERSION}: {refusal}") from None
+            raise
+
+    @classmethod
+    def from_stablehlo(cls, module: ir.Module) -> Self:
+        with as_refusal():
+            computation = _jax.mlir.mlir_module_to_xla_computation(bytecode(module), False, False)
+            return cls(computation.get_hlo_module())
+
+    def to_stablehlo(self) -> bytes:
+        """Bytecode. Converting renames, folds, flattens tuples, and drops layouts and replica counts."""
+        with as_refusal():
+            return bytes(_jax.mlir.hlo_to_stablehlo(self.proto))
+
+    @property
+    def proto(self) -> bytes:
+        return bytes(self.module.as_serialized_hlo_module_proto())
+
+    @cached_property
+    def text(self) -> str:
+        """As XLA prints it, without large constants."""
+        options = _hlo.HloPrintOptions()
+        options.print_large_constants = False
+        return str(self.module.to_string(options))
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Scheduling is the last that a compiler does to HLO."""
+        return self.module.schedule() is not None
+
+    @cached_property
+    def opcodes(self) -> Counter[str]:
+        """How many there are of each op, under the names that the text has."""
+        names = (each.opcode.name for computation in self.module.computations() for each in computation.instructions())
+        return Counter(re.sub(r"(?<!^)(?=[A-Z])", "-", name.removeprefix("k")).lower() for name in names)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it reads no argument and computes nothing."""
+        if "constant" not in self.opcodes or not self.opcodes.keys() <= _MOVES_DATA:
+            return False
+        [name] = re.findall(r"^ENTRY %?(\S+)", self.text, re.MULTILINE)
+        entry = next(each for each in self.module.computations() if each.name == name)
+        return not any(each.opcode.name == "kParameter" and each.users() for each in entry.instructions())
+
+    def stub(self) -> tuple[str, bool]:
+        """StableHLO of the same signature that computes nothing, and whether its arguments are one tuple."""
+        signature = _hlo.XlaComputation(self.proto).program_shape()
+        parameters, result = signature.parameter_shapes(), signature.result_shape()
+        tupled = len(parameters) == 1 and parameters[0].is_tuple()
+        types = map(_tensor, parameters[0].tuple_shapes() if tupled else parameters)
+        returned = f"tuple<{', '.join(map(_tensor, result.tuple_shapes()))}>" if result.is_tuple() else _tensor(result)
+        arguments = ", ".join(f"%p{index}: {type_}" for index, type_ in enumerate(types))
+        text = f"""func.func @main({arguments}) -> {returned} {{
+          %r = stablehlo.custom_call @stub() : () -> {returned}
+          return %r : {returned} }}"""
+        return text, tupled
+
+
+def _tensor(shape: Any) -> str:
+    if not shape.is_array() or not shape.is_static():
+        raise Unsupported(f"HLO runs as written only if it takes and returns static arrays, and it has {shape}")
+    return TensorType(element_type(shape.numpy_dtype().name), tuple(shape.dimensions())).mlir
+
+
+def _reads_later_text() -> bool:
+    try:
+        _hlo.hlo_module_from_text("ENTRY e { %t = (f32[]) parameter(0) ROOT %n = f32[] negate(%t#0) }")
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
