@@ -31,6 +31,15 @@ def find_entry(module: ir.Module) -> ir.Operation:
     return entry
 
 
+def add_main(module: ir.Module, parameters: Sequence[ir.Type], results: Sequence[ir.Type] = ()) -> ir.Operation:
+    """With an empty body."""
+    type_ = ir.TypeAttr.get(ir.FunctionType.get(parameters, results))
+    attributes = {"sym_name": ir.StringAttr.get("main"), "function_type": type_}
+    main = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
+    main.regions[0].blocks.append(*parameters)
+    return main.operation
+
+
 def returning(function: ir.Operation) -> ir.Operation:
     operations = mlir.body(function).operations
     return operations[len(operations) - 1].operation

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from lockstep_engine import effort, mlir, shapes, xla
-from lockstep_engine.entry import find_entry, returning
+from lockstep_engine.entry import add_main, find_entry, returning
 from lockstep_engine.plain import Plain
 from lockstep_engine.refusal import Unsupported
 from lockstep_engine.xla import ir
 from lockstep_schemas.dtypes import Array, TensorType
 
 _LOWERING = (
-    "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo, stablehlo-legalize-deprecated-ops, "
-    "stablehlo-complex-math-expander)"
+    "func.func(stablehlo-legalize-quantized-op-to-qdq, stablehlo-legalize-quant-to-math, chlo-legalize-to-stablehlo, "
+    "shape-legalize-to-stablehlo, stablehlo-legalize-deprecated-ops, stablehlo-complex-math-expander)"
 )
 _LACKS = re.compile(
     r"(?!(?:stablehlo|func|interpreter)\.).*"
@@ -64,10 +64,7 @@ class Interpreted:
     def _wrap(self, parameters: list[TensorType]) -> None:
         """Adds a `@main` that runs each replica, and passes complex tensors in halves, as the bindings need."""
         self._entry.attributes["sym_name"] = ir.StringAttr.get("lockstep.program")
-        halves = [_half(each) for each in parameters for _ in range(2 if each.element.kind == "complex" else 1)]
-        with ir.InsertionPoint(self._module.body):
-            main = ir.Operation.create("func.func", attributes={"sym_name": ir.StringAttr.get("main")}, regions=1)
-        block = main.regions[0].blocks.append(*halves)
+        block = mlir.body(add_main(self._module, _halves(parameters), _halves(self._results * self._replicas)))
         with ir.InsertionPoint(block):
             given = iter(block.arguments)
             operands = [
@@ -81,7 +78,6 @@ class Interpreted:
                 is_complex = type_.element.kind == "complex"
                 results += [mlir.build(op, _half(type_), [value]) for op in ("real", "imag")] if is_complex else [value]
             ir.Operation.create("func.return", operands=results)
-        main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(halves, [each.type for each in results]))
         self._wrapped = True
 
     def _call(self, operands: list[ir.Value]) -> list[ir.Value]:
@@ -99,6 +95,10 @@ class Interpreted:
 
 def _half(type_: TensorType) -> ir.Type:
     return ir.Type.parse(TensorType(type_.element.part, type_.shape).mlir)
+
+
+def _halves(types: list[TensorType]) -> list[ir.Type]:
+    return [_half(each) for each in types for _ in range(2 if each.element.kind == "complex" else 1)]
 
 
 def _parts(array: Array) -> list[Array]:

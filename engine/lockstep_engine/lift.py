@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep_engine import mlir, xla
 from lockstep_engine.check_dialect import MARK
-from lockstep_engine.entry import add_parameter, functions, returning, set_results
+from lockstep_engine.entry import add_main, add_parameter, functions, returning, set_results
 from lockstep_engine.inline import callee_name, inline_calls
 from lockstep_engine.refusal import Refusal, Unsupported
 from lockstep_engine.xla import ir
@@ -71,6 +71,17 @@ def lift(module: ir.Module, entry: ir.Operation) -> tuple[list[Array], list[Chec
     inputs = inputs or _lift_constants(module, entry)
     xla.run_passes(module, "symbol-dce")
     return inputs, checks
+
+
+def gather_tests(module: ir.Module) -> None:
+    """Gives a `@main` to a module of several tests, which are functions that take nothing and return nothing."""
+    by_name = functions(module)
+    tests = [name for name, op in by_name.items() if mlir.attribute_text(op, "function_type") == "() -> ()"]
+    if "main" not in by_name and len(tests) > 1 and _check_calls(module.operation):
+        with ir.InsertionPoint(mlir.body(add_main(module, []))):
+            for name in tests:
+                ir.Operation.create("func.call", attributes={"callee": ir.FlatSymbolRefAttr.get(name)})
+            ir.Operation.create("func.return")
 
 
 def own_results(entry: ir.Operation) -> list[ir.Value]:

@@ -7,7 +7,7 @@ from lockstep_engine import mlir, shapes
 from lockstep_engine.entry import drop_tokens, find_entry, flatten_tuples, parameter_names, result_names, returning
 from lockstep_engine.generate import filling
 from lockstep_engine.inputs import bind_inputs
-from lockstep_engine.lift import Check, lift, own_results
+from lockstep_engine.lift import Check, gather_tests, lift, own_results
 from lockstep_engine.placement import devices_wanted
 from lockstep_engine.plain import Plain, plain_form
 from lockstep_engine.platforms import fix_platform_index, index_among, is_tagged
@@ -58,6 +58,7 @@ def load(case: Variant, platform: str, *, as_reference: bool = False) -> Program
     """A reference takes a module that was written for other platforms too, as the first of them would."""
     source = read(case.source or b"", case.module_line, partial(filling, case.seed) if case.fill_elided else None)
     module = source.module
+    gather_tests(module)
     entry = find_entry(module)
     devices = devices_wanted(module, source.hlo)
     platforms = _narrow(case, source, entry, platform, as_reference)

@@ -1,5 +1,6 @@
 """What a job has found so far. It outlasts a refusal, and tells the supervisor of each new stage."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from lockstep_schemas.dtypes import Array
 from lockstep_schemas.result import Outcome, Stage, TensorRecord, Verdict
 
 LONGEST_MESSAGE = 4000
+_LARGEST_TENSORS_KEPT = 4
+"""A result's inputs, and its outputs, are kept up to this many times the limit for one. A model has gigabytes."""
 
 
 class Log:
@@ -40,8 +43,10 @@ class Log:
     ) -> None:
         """The role's digest covers every call. Those of the last call with `keep` stay, and can be downloaded."""
         blobs: dict[str, bytes] = {}
-        most = float("inf") if whole else self._kept_bytes
-        records = [record(array, name, most, blobs) for array, name in zip(arrays, names, strict=True)]
+        most, records = math.inf if whole else self._kept_bytes, []
+        for array, name in zip(arrays, names, strict=True):
+            room = _LARGEST_TENSORS_KEPT * most - sum(map(len, blobs.values()))
+            records.append(record(array, name, min(most, room), blobs))
         self._seen[role] += records
         self.facts[f"{role}_digest"] = joint_digest(self._seen[role])
         if keep:

@@ -19,6 +19,7 @@ _LEFT_BY_A_COMPILER = {
     "a TPU": (("tpu",), re.compile(r"\{[\d,]*:[^{}]*T\(")),
     "the CPU": (("cpu",), re.compile(r"outer_dimension_partitions|xla_cpu_small_call|__ynn_fusion")),
 }
+_GPU_FUSION = re.compile(r"%?([\w.-]+) = [^=\n]* fusion\(.*kind=kCustom.*\s*.*(?:fusion_backend_config|num_warps)")
 _DISSOLVE = {"parameter", "constant", "tuple", "get-tuple-element", "call", "broadcast", "reshape", "copy", "bitcast"}
 _LAYOUT = re.compile(r"\]\{([\d,]+)")
 _PROBE = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
@@ -26,6 +27,8 @@ _PROBE = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f
 
 def runs_as_written(wanted: Compile, program: Program, platform: str) -> bool:
     hlo = program.source.hlo
+    if hlo and platform not in GPU_PLATFORMS and (fusion := _GPU_FUSION.search(hlo.text)):
+        raise Unsupported(f"{fusion[1]} is a custom fusion for a GPU; give the module's form before optimizations")
     if wanted.passes is None and hlo and hlo.is_scheduled:
         for target, (platforms, sign) in _LEFT_BY_A_COMPILER.items():
             if platform not in platforms and sign.search(hlo.text):

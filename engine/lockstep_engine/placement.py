@@ -3,7 +3,7 @@
 import math
 import re
 
-from lockstep_engine import mlir
+from lockstep_engine import mlir, shapes
 from lockstep_engine.xla import Devices, Hlo, ir
 
 _TILED_OVER = re.compile(r"devices=\[([\d,]+)\]")
@@ -21,6 +21,8 @@ def devices_wanted(module: ir.Module, hlo: Hlo | None) -> Devices:
     partitions = _declared(module, "mhlo.num_partitions", header, "num_partitions")
     annotations, collectives = [], []
     for op in mlir.walk(module.operation):
+        if op.name == "interpreter.run_parallel":  # It starts its own processes.
+            return Devices()
         attributes = op.attributes
         annotations += [str(attributes[name]) for name in (*_SHARDED, "mhlo.frontend_attributes") if name in attributes]
         collectives += [(op, str(attributes[name])) for name in _GROUPS if name in attributes]
@@ -33,14 +35,16 @@ def devices_wanted(module: ir.Module, hlo: Hlo | None) -> Devices:
             *(math.prod(map(int, re.findall(r"=(\d+)", axes))) for axes in _MESH.findall(shardings)),
         ]
     )
+    if any("mesh_axes" in groups for _, groups in collectives) and not re.search(r"sharding ?[<=]", shardings):
+        replicas, sharded_over = max(replicas, sharded_over // partitions), 1  # The mesh only lists the groups.
     partitions = max(partitions, sharded_over)
     for op, groups in collectives:
-        count = _highest_id(groups) + 1
+        count = _participants(op, groups)
         has_channel = bool(re.search(r"handle = [1-9]", mlir.attribute_text(op, "channel_handle")))
-        if has_channel and "use_global_device_ids" in op.attributes:
-            partitions = max(partitions, -(-count // replicas))
-        elif has_channel and op.name.endswith(_AMONG_PARTITIONS):
+        if has_channel and op.name.endswith(_AMONG_PARTITIONS):
             partitions = max(partitions, count)
+        elif has_channel and ("use_global_device_ids" in op.attributes or "dense<>" in groups):
+            replicas = max(replicas, -(-count // partitions))
         else:
             replicas = max(replicas, count)
     # A compiler has partitioned a scheduled module already, though its parameters still say how.
@@ -54,6 +58,11 @@ def _declared(module: ir.Module, attribute: str, header: str, key: str) -> int:
     return max(1, int(found[1])) if found else 1
 
 
-def _highest_id(groups: str) -> int:
-    listed = mlir.dense_value(groups) if groups.startswith("dense<") else None
-    return 0 if listed is None else int(listed.max(initial=0))
+def _participants(collective: ir.Operation, groups: str) -> int:
+    """No groups means everyone. Then the shapes tell how many that is, and fewer would leave garbage in the result."""
+    if not groups.startswith("dense<"):
+        return 1
+    if (listed := mlir.dense_value(groups)).size:
+        return int(listed.max()) + 1
+    sizes = sorted(math.prod(shapes.extent(each[0].type)) for each in (collective.operands, collective.results))
+    return max([1, sizes[1] // max(1, sizes[0]), *mlir.integers(collective, "split_count")])

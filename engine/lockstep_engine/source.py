@@ -12,6 +12,8 @@ from lockstep_schemas.formats import Format, format_of
 from lockstep_schemas.snapshots import Snapshot, unwrap
 
 _HLO_SIGN = re.compile(r"\bHloModule\b|\bENTRY\b|=\s*\(*\s*\w+\[")
+_NO_CONVERSION = re.compile(r"'mhlo\.unknown'|all-to-all should have|but decomposition has")
+"""How converting fails on HLO that is sound."""
 _NEWER_BYTECODE = re.compile(r"newer than|future|unknown (type|attribute) code|unregistered operation", re.IGNORECASE)
 
 
@@ -73,10 +75,11 @@ def _converted(hlo: xla.Hlo) -> Source:
             raise Unsupported("the module has bitcasts and tiled layouts, and StableHLO has no tiles")
         return Source(mlir.parse(hlo.to_stablehlo()), hlo)
     except Refusal as refusal:
+        why = Unsupported(str(refusal)) if _NO_CONVERSION.search(str(refusal)) else refusal
         try:
-            return Source(mlir.parse(hlo.stub()[0]), hlo, unconverted=refusal)
+            return Source(mlir.parse(hlo.stub()[0]), hlo, unconverted=why)
         except Unsupported:
-            raise refusal from None
+            raise why from None
 
 
 def _from_bytecode(data: bytes) -> ir.Module:

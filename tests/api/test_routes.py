@@ -21,7 +21,8 @@ from lockstep_schemas.result import Outcome, Verdict
 from lockstep_store import fleet, leases, tables, tokens
 from lockstep_store.database import Store
 from lockstep_workers.embedded import working
-from lockstep_workers.worker import Pinning, Worker
+from lockstep_workers.pinning import Pinning
+from lockstep_workers.worker import Worker
 from tests.samples import DOUBLE, enlist, failing, passing
 from tests.services import free_port
 

@@ -8,13 +8,33 @@ from lockstep_schemas.limits import Limits
 
 
 @pytest.fixture(scope="session")
-def judge():
-    """Judges a case in this process, on the CPU."""
+def judge_case():
+    """Judges a case in this process, on a backend of the CPU, and computes the references that it asks for."""
     device = xla.Device("cpu")
 
-    def outcome(module, inputs=None, outputs=None, *, limits=None, expect=None, **more):
-        case = Case(module=module, inputs=inputs, expect={"outputs": outputs, **(expect or {})}, **more)
-        job = Job(case=case.on("cpu", "cpu"), limits=Limits(**limits or {}))
-        return judge_job(job, device, "cpu", lambda stage: None)[0]
+    def outcome(case, backend="cpu", limits=None):
+        variant, limits = case.on(backend, "cpu"), Limits(**limits or {})
+
+        def run(name, case, blobs=(), **more):
+            job = Job(case=case, limits=limits, backend=name, kind=name, **more)
+            return judge_job(job, blobs, device, lambda stage: None)
+
+        reply, _ = run(backend, variant)
+        while needs := reply.needs:
+            answer, blobs = run(needs, variant.for_reference(), as_reference=True)
+            reply, _ = run(backend, variant, blobs, answered_by=needs, answer=answer.outcome)
+        return reply.outcome
+
+    return outcome
+
+
+@pytest.fixture(scope="session")
+def judge(judge_case):
+    """Likewise, from the parts of a case."""
+
+    def outcome(module, inputs=None, outputs=None, *, on="cpu", limits=None, expect=None, **more):
+        source = {"module_base64" if isinstance(module, bytes) else "module": module}
+        case = Case(**source, inputs=inputs, expect={"outputs": outputs, **(expect or {})}, **more)
+        return judge_case(case, on, limits)
 
     return outcome

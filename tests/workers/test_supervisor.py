@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from lockstep_engine.backends import BUILT_INS
+from lockstep_engine.protocol import Job
 from lockstep_schemas.case import Case
 from lockstep_schemas.limits import Limits
 from lockstep_workers.supervisor import Abandoned, CannotServe, Supervisor
@@ -17,12 +18,16 @@ from tests.services import eventually, process
 
 @pytest.fixture
 def supervisor():
-    with closing(Supervisor(BUILT_INS["cpu"], (), Limits())) as started:
+    with closing(Supervisor(BUILT_INS["cpu"], ())) as started:
         yield started
 
 
-def run(supervisor, case, *arguments):
-    return supervisor.run(Case(**case).on("cpu", "cpu"), *arguments)[0]
+def job(case, backend="cpu", **limits):
+    return Job(case=Case(**case).on(backend, "cpu"), limits=Limits(**limits), backend=backend, kind=backend)
+
+
+def run(supervisor, case, wanted=lambda: True, **more):
+    return supervisor.run(job(case, **more), (), wanted)[0]
 
 
 def runners(parent=None):
@@ -43,11 +48,18 @@ def test_a_runner_stays_warm_from_case_to_case(supervisor):
 
 
 def test_an_abort_is_that_cases_crash_and_the_next_is_unharmed(supervisor):
+    assert run(supervisor, passing()).verdict == "pass"  # What this one wrote is no part of the next one's.
     crash = run(supervisor, {"module": ABORTS})
+    assert "\\x00" not in crash.stderr
     assert (crash.verdict, crash.signal, crash.stage) == ("crash", "SIGABRT", "load")
     assert "Check failed" in crash.message
     assert "Check failed" in crash.stderr
     assert run(supervisor, passing()).verdict == "pass"
+
+
+@pytest.mark.parametrize(("case", "verdict"), [({"module": ABORTS}, "crash"), (spinning(timeout=0.5), "timeout")])
+def test_neither_a_crash_nor_a_timeout_is_an_expected_error(supervisor, case, verdict):
+    assert run(supervisor, case | {"expect": {"error": ".*"}}).verdict == verdict
 
 
 def test_a_hang_is_that_cases_timeout_and_the_next_is_unharmed(supervisor):
@@ -72,17 +84,16 @@ def test_a_case_whose_runner_dies_is_tried_once_more(supervisor, deaths, verdict
     assert len(killed) == deaths
 
 
-def test_memory_that_no_plan_foretold_is_that_cases_error():
+def test_memory_that_no_plan_foretold_is_that_cases_error(supervisor):
     # Reading the constant for the check takes a gigabyte, before anything is compiled.
     module = """!t = tensor<250000000xf32>
       func.func @main() { %c = stablehlo.constant dense<1.0> : !t
         stablehlo.custom_call @check.expect_eq(%c, %c) : (!t, !t) -> ()
         return }"""
-    with closing(Supervisor(BUILT_INS["cpu"], (), Limits(job_bytes="700MiB"))) as supervisor:
-        outcome = run(supervisor, {"module": module})
-        assert outcome.verdict == "error"
-        assert "memory grew past the limit of 700.0MiB (LOCKSTEP_MAX_JOB_BYTES)" in outcome.message
-        assert run(supervisor, passing()).verdict == "pass"
+    outcome = run(supervisor, {"module": module}, job_bytes="700MiB")
+    assert outcome.verdict == "error"
+    assert "memory grew past the limit of 700.0MiB (LOCKSTEP_MAX_JOB_BYTES)" in outcome.message
+    assert run(supervisor, passing()).verdict == "pass"
 
 
 def test_a_job_that_is_no_longer_wanted_is_stopped(supervisor):
@@ -112,23 +123,23 @@ def test_lapack_works_in_a_runner_that_has_imported_nothing_else(supervisor):
 @pytest.mark.parametrize("name", ["cuda", "rocm", "tpu"])
 def test_without_its_hardware_no_runner_is_even_started(name):
     with pytest.raises(CannotServe, match="this host has none"):
-        Supervisor(replace(BUILT_INS[name], present=lambda: False), (0,), Limits()).ready()
+        Supervisor(replace(BUILT_INS[name], present=lambda: False), (0,)).ready()
     assert runners() == []
 
 
 def test_a_gpu_that_does_not_answer_is_not_replaced_by_the_cpu():
     seemingly_there = replace(BUILT_INS["cuda"], present=lambda: True, plugin=None)
     with pytest.raises(CannotServe, match="cuda cannot start"):
-        Supervisor(seemingly_there, (999,), Limits()).ready()
+        Supervisor(seemingly_there, (999,)).ready()
 
 
 def test_a_hung_runner_dies_with_its_worker():
     script = f"""
 from lockstep_workers.supervisor import *
 from lockstep_engine.backends import BUILT_INS
-supervisor = Supervisor(BUILT_INS["cpu"], (), Limits())
+supervisor = Supervisor(BUILT_INS["cpu"], ())
 supervisor.ready()
-supervisor.run(Variant(module={spinning()["module"]!r}, inputs=[1]), lambda: not print(flush=True))
+supervisor.run(Job.model_validate_json({job(spinning()).model_dump_json()!r}), (), lambda: not print(flush=True))
 """
     with process([sys.executable, "-c", script], stop=signal.SIGKILL, stdout=-1) as worker:
         worker.stdout.readline()
@@ -144,7 +155,7 @@ supervisor.run(Variant(module={spinning()["module"]!r}, inputs=[1]), lambda: not
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.device(name)) for name in BUILT_INS])
 def test_each_backend_judges_on_its_own_hardware(name):
-    with closing(Supervisor(BUILT_INS[name], (0,), Limits())) as supervisor:
-        outcomes = [run(supervisor, case) for case in (passing(), failing())]
+    with closing(Supervisor(BUILT_INS[name], (0,))) as supervisor:
+        outcomes = [run(supervisor, case, backend=name) for case in (passing(), failing())]
     assert [each.verdict for each in outcomes] == ["pass", "fail"]
     assert outcomes[0].fingerprint.platform == BUILT_INS[name].platform

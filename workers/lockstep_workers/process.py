@@ -49,7 +49,7 @@ def runner_environment(backend: BuiltIn, devices: Sequence[int], own: Mapping[st
 class RunnerProcess:
     def __init__(self, backend: BuiltIn, devices: Sequence[int]) -> None:
         environment = runner_environment(backend, devices, os.environ)
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (`reap` closes it)
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (`reap` closes it)
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_STALL_SECONDS)
         with theirs:
@@ -78,7 +78,7 @@ class RunnerProcess:
             return 0
 
     def send(self, job: protocol.Job, blobs: Iterable[bytes]) -> None:
-        self._output.truncate(0)
+        self._output.truncate(self._output.seek(0))  # The runner shares this offset.
         try:
             protocol.send(self._channel, job, blobs)
         except OSError as error:

@@ -135,7 +135,7 @@ class Device:
         ids = np.reshape([device.id for device in devices], (wanted.replicas, wanted.partitions))
         compile_options.device_assignment = _jax.DeviceAssignment.create(ids)
         build = compile_options.executable_build_options
-        build.use_spmd_partitioning = wanted.partitioner is not None
+        build.use_spmd_partitioning = wanted.partitions > 1
         build.use_shardy_partitioner = wanted.partitioner == "shardy"
         with as_refusal():
             loaded = devices[0].client.compile_and_load(module, _jax.DeviceList(tuple(devices)), compile_options)

@@ -10,8 +10,9 @@ from lockstep_engine.refusal import Lacking, Refusal
 
 _LACKS = re.compile(
     r"^UNIMPLEMENTED|No such compile option|No FFI handler|No registered implementation|failed to legalize"
-    r"|(?i:unsupported|not supported|not implemented|unimplemented)"
+    r"|can't be translated to XLA HLO|(?i:unsupported|not supported|not implemented|unimplemented)"
 )
+_FROM_MLIR = re.compile(r"\w+: -:(\d+):\d+: error: (.*)")
 
 
 @contextmanager
@@ -20,4 +21,7 @@ def as_refusal() -> Iterator[None]:
         yield
     except jax.errors.JaxRuntimeError as error:
         message = str(error).partition("Suspected Python Code Location")[0].strip()  # That would be ours.
-        raise (Lacking if _LACKS.search(message) else Refusal)(message) from None
+        kind = Lacking if _LACKS.search(message) else Refusal
+        if placed := _FROM_MLIR.match(message):
+            raise kind(placed[2], int(placed[1])) from None
+        raise kind(message) from None

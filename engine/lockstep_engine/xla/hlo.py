@@ -110,11 +110,12 @@ class Hlo:
         parameters, result = signature.parameter_shapes(), signature.result_shape()
         tupled = len(parameters) == 1 and parameters[0].is_tuple()
         types = map(_tensor, parameters[0].tuple_shapes() if tupled else parameters)
-        returned = f"tuple<{', '.join(map(_tensor, result.tuple_shapes()))}>" if result.is_tuple() else _tensor(result)
+        results = [_tensor(each) for each in (result.tuple_shapes() if result.is_tuple() else [result])]
         arguments = ", ".join(f"%p{index}: {type_}" for index, type_ in enumerate(types))
-        text = f"""func.func @main({arguments}) -> {returned} {{
-          %r = stablehlo.custom_call @stub() : () -> {returned}
-          return %r : {returned} }}"""
+        values, returned = ", ".join(f"%r{index}" for index in range(len(results))), ", ".join(results)
+        text = f"""func.func @main({arguments}) -> ({returned}) {{
+          {values and f"{values} = "} stablehlo.custom_call @stub() : () -> ({returned})
+          "func.return"({values}) : ({returned}) -> () }}"""
         return text, tupled
 
 

@@ -20,9 +20,11 @@ stablehlo.register_stablehlo_passes()
 
 @contextmanager
 def mlir_context() -> Iterator[None]:
-    """Where MLIR can be parsed and built. One for each job, since a context never frees a constant."""
+    """Where MLIR can be parsed and built. Take one for each job: a context never frees a constant."""
     with make_ir_context() as context, ir.Location.unknown():
         stablehlo.register_interpreter_dialect(context)
+        # The bindings cannot load the dialect of quantized types, but a pass that depends on it does.
+        run_passes(ir.Module.create(), "vhlo-legalize-to-stablehlo")
         yield
 
 
