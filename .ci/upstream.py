@@ -8,6 +8,9 @@ from pathlib import Path
 
 import lockstep
 
+FOLDED = 1
+"""The argmax of one element is 0 whatever the input."""
+
 folder = Path(sys.argv[1])
 with lockstep.Client() as client:
     run = client.wait(client.submit(lockstep.load_cases(folder)).id)
@@ -25,4 +28,6 @@ for each in results:
     if each.verdict != "pass" or each.folded or each in unsound:
         print(Path(each.case).name, each.verdict, "(folded)" if each.folded else each.message)
 print(f"{len(results) - len(unsound)} passed, {len(unsound)} failed")
-sys.exit(bool(unsound) or len(results) != len(list(folder.glob("*.mlir"))))
+sys.exit(
+    bool(unsound) or len(results) != len(list(folder.glob("*.mlir"))) or sum(each.folded for each in results) > FOLDED
+)

@@ -34,6 +34,8 @@ class Interpreted:
     def __init__(self, plain: Plain) -> None:
         if plain.devices.partitions > 1:
             raise Unsupported("the interpreter cannot run a module that is partitioned by hand")
+        if plain.devices.replicas > xla.MOST_INTERPRETED_REPLICAS:
+            raise Unsupported(f"the interpreter of jaxlib {xla.JAXLIB_VERSION} needs a core for each replica")
         self._module, self._replicas = mlir.parse(xla.bytecode(plain.module)), plain.devices.replicas
         xla.run_passes(self._module, _LOWERING)
         self._entry = find_entry(self._module)
@@ -41,6 +43,8 @@ class Interpreted:
             if _LACKS.fullmatch(op.name) or any(shapes.bounds(each.type) for each in op.results):
                 what = mlir.kind(op) if _LACKS.fullmatch(op.name) else "bounded shapes"
                 raise Unsupported(f"the interpreter lacks {what}", mlir.line_of(op.location))
+            if mlir.attribute_text(op, "replica_groups").startswith("dense<>"):  # It means all, and would abort.
+                op.attributes["replica_groups"] = ir.Attribute.parse(mlir.dense(np.arange(self._replicas)[None]))
         self.seconds = effort.seconds(self._entry) * self._replicas
         self.has_open_loop = effort.has_open_loop(self._entry)
         self.drifts = next((op.name for op in mlir.walk(self._entry) if _drifts(op)), None)

@@ -35,7 +35,7 @@ def _advice_on_noise(found: Comparison, outputs: list[Array]) -> str:
     siblings = max((_scale(each) for index, each in enumerate(outputs) if index != found.output), default=0)
     if _scale(outputs[found.output]) + found.max_abs > rule.rel * siblings:
         return ""
-    bound = 10.0 ** (math.floor(math.log10(found.max_abs)) + 1)
+    bound = 10.0 ** (math.floor(math.log10(2 * found.max_abs)) + 1)
     return (
         ". It is tiny beside the other outputs; if it is rounding noise, accept it with "
         f"output_tolerances: {{{found.output}: {{abs: {bound:.0e}}}}}"

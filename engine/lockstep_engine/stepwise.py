@@ -30,7 +30,7 @@ def with_barriers(plain: Plain) -> ir.Module:
             continue
         with ir.InsertionPoint(op):
             for index, value in enumerate(list(op.operands)[: STATIC_OPERANDS_FROM.get(op.name)]):
-                if isinstance(value.type, ir.RankedTensorType):
+                if isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape:
                     op.operands[index] = mlir.build("optimization_barrier", value.type, [value])
     return module
 

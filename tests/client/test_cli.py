@@ -50,7 +50,7 @@ def test_a_failed_run_prints_the_matrix_and_explains_and_show_reads_it_back(wher
     run, result = re.search(r"run-\w+", done.stdout)[0], re.search(r"\(result (\d+)\)", done.stdout)[1]
     assert lockstep("show", run, **where).stdout == done.stdout
     assert run in lockstep("show", **where).stdout
-    assert "HLO, converted to StableHLO" in lockstep("show", result, "--save", tmp_path / "out", **where).stdout
+    assert "converted between HLO and StableHLO" in lockstep("show", result, "--save", tmp_path / "out", **where).stdout
     assert np.load(tmp_path / "out/output-0.npy").tolist() == [2, 4, 6]
     assert [each["name"] for each in json.loads(lockstep("backends", "--json", **where).stdout)["items"]] == ["cpu"]
 

@@ -3,6 +3,7 @@ import pytest
 
 from lockstep_engine import mlir, xla
 from lockstep_engine.load import load
+from lockstep_schemas.case import Variant
 from lockstep_schemas.dtypes import ELEMENT_TYPES
 
 
@@ -55,7 +56,7 @@ def test_each_check_keeps_upstreams_bound_and_lets_nan_equal_nan(judge, check, n
 
 def test_the_backend_sees_neither_the_inputs_nor_the_expected_values_nor_the_check():
     with xla.mlir_context():
-        program = load(self_checking("expect_eq", "[11.0, 12.0]", "[-11.0, -12.0]").encode())
+        program = load(Variant(module=self_checking("expect_eq", "[11.0, 12.0]", "[-11.0, -12.0]")), "cpu")
         ops = [op.name for op in mlir.walk(program.module.operation)]
     assert ops == ["builtin.module", "func.func", "stablehlo.negate", "func.return"]
     assert [each.tolist() for each in program.lifted] == [[11, 12]]

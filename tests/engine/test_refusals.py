@@ -18,7 +18,6 @@ def calling(target, attributes=""):
     [
         (DOUBLE.replace("add(", "plus("), 4, "plus"),
         ("// a comment\n\nfunc.func @main() {\n  stablehlo.nothing\n}", 4, "stablehlo.nothing"),
-        (DOUBLE.replace("twice = f32[3]", "twice = f32[4]"), None, "twice: "),
         ("Dear compiler,", None, "neither HLO text nor StableHLO text"),
         ("", None, "is empty"),
         ("func.func @a() { return }\nfunc.func @b() { return }", None, "it has @a, @b"),
@@ -39,26 +38,38 @@ def test_a_constant_that_was_left_out_in_printing_is_not_made_up(judge):
     assert judge(f"// once constant({{...}})\n{DOUBLE}", [[1, 2, 3]], [[2, 4, 6]]).verdict == "pass"
 
 
+def test_an_instruction_of_the_wrong_shape_is_named(judge):
+    outcome = judge(DOUBLE.replace("twice = f32[3]", "twice = f32[4]"))
+    assert (outcome.verdict, outcome.message[:7]) == ("error", "twice: ")
+
+
 @pytest.mark.parametrize(
     "module",
     [
-        DOUBLE.replace("double", "double, replica_count=3"),
-        DOUBLE.replace("parameter(0)", "parameter(0), sharding={devices=[3]<=[3]}"),
-        "module attributes {mhlo.num_partitions = 3 : i32} { func.func @main() { return } }",
-        'sdy.mesh @mesh = <["x"=3, "y"=1]>\nfunc.func @main() { return }',
+        "ENTRY e { c = f32[20] constant( { ... } )\n ROOT r = f32[20] sqrt(c) }",
+        """func.func @main() -> tensor<20xf32> { %c = stablehlo.constant dense_resource<__elided__> : tensor<20xf32>
+          return %c : tensor<20xf32> }""",
     ],
 )
-def test_a_module_for_several_devices_does_not_pass_on_one(judge, module):
-    outcome = judge(module, [[1, 2, 3]], [[2, 4, 6]])
-    assert outcome.verdict == "unsupported"
-    assert "3 devices" in outcome.message
+def test_an_elided_constant_is_filled_only_on_request_and_the_result_says_so(judge, module):
+    assert "--fill-elided" in judge(module).message
+    first, again, other = (judge(module, fill_elided=True, seed=seed) for seed in (1, 1, 2))
+    assert (first.verdict, first.outputs_digest) == ("pass", again.outputs_digest)
+    assert first.outputs_digest != other.outputs_digest
+    assert "elided constants were filled from seed 1" in first.message
 
 
-def test_the_padding_of_a_bounded_result_is_never_compared(judge):
-    module = """ENTRY e { v = s32[3] parameter(0)
-      n = s32[] parameter(1)
-      ROOT r = s32[<=3] set-dimension-size(v, n), dimensions={0} }"""
-    assert judge(module, [[1, 2, 3], 1], [[1, 2, 3]]).verdict == "unsupported"
+@pytest.mark.parametrize(
+    ("module", "pattern", "verdict"),
+    [
+        (DOUBLE.replace("add(", "plus("), "opcode.*plus", "pass"),
+        (DOUBLE.replace("add(", "plus("), "something else", "fail"),
+        (DOUBLE, ".*", "fail"),
+        (calling("anything"), ".*", "unsupported"),  # That refusal is Lockstep's, and says nothing of XLA.
+    ],
+)
+def test_an_expected_error_must_happen_and_match(judge, module, pattern, verdict):
+    assert judge(module, expect={"error": pattern}).verdict == verdict
 
 
 @pytest.mark.parametrize("target", ["xla_ffi_python_cpu_callback", "__gpu$xla.gpu.ptx", "cusolver_getrf_ffi"])

@@ -88,7 +88,7 @@ def test_outputs_of_another_shape_type_or_number_never_pass(judge, outputs, verd
 
 
 def test_nothing_judged_is_no_pass(judge):
-    assert judge(DOUBLE, [[1, 2, 3]]).verdict == "unchecked"
+    assert judge(DOUBLE, [[1, 2, 3]], expect={"reference": "cpu"}).verdict == "unchecked"
     assert judge("func.func @main() { return }", [], []).verdict == "unchecked"
 
 

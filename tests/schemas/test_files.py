@@ -150,3 +150,30 @@ def test_the_published_schema_is_current_and_fits_the_examples():
     jsonschema.validate({"module": "m", "inputs": [{"file": "x.npy"}]}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"module": "m", "input": []}, schema)
+
+
+def test_a_pickle_in_an_npz_file_is_never_loaded():
+    np.savez("in.npz", x=np.array([print], object))
+    write("a.case.json", json.dumps({"module": DOUBLE, "inputs": {"file": "in.npz"}}))
+    with pytest.raises(Invalid, match=r"in\.npz: x: holds Python objects"):
+        load_cases("a.case.json")
+
+
+def test_a_dump_gives_each_program_once_in_its_least_lossy_form_and_without_the_counter():
+    for name in (
+        "module_0001.jit_f.before_optimizations.txt",
+        "module_0001.jit_f.cpu_after_optimizations.txt",
+        "module_0001.jit_f.cpu_after_optimizations-buffer-assignment.txt",
+        "module_0001.jit_f/module.mlir",
+        "module_0007.jit_f.before_optimizations.txt",
+        "module_0007.jit_f.cpu_after_optimizations.txt",
+        "module_0012.jit_g.sm_9.0_gpu_after_optimizations.txt",
+    ):
+        write(f"dump/{name}", f"HloModule {name}")
+    notes = []
+    assert [(case.name, case.module[10:]) for case in load_cases("dump", note=notes.append)] == [
+        ("dump/jit_f", "module_0001.jit_f/module.mlir"),
+        ("dump/jit_f#2", "module_0007.jit_f.before_optimizations.txt"),
+        ("dump/jit_g", "module_0012.jit_g.sm_9.0_gpu_after_optimizations.txt"),
+    ]
+    assert notes[0].startswith("dump: a dump of 3 programs; ignored 4 files")

@@ -11,7 +11,7 @@ from lockstep_store import tables
 from lockstep_store.clock import now
 from lockstep_store.database import Store
 from lockstep_workers.broker import DRAIN, Broker, celery_queue
-from tests.samples import EXAMPLES, failing, passing, spinning
+from tests.samples import DOUBLE, EXAMPLES, failing, passing, spinning
 from tests.services import eventually, free_port
 from tests.stack import lockstep, stack
 
@@ -45,6 +45,19 @@ def test_two_workers_show_a_real_difference_on_the_same_inputs(service):
     assert both["cpu"].worker != both["cpu-sse4"].worker
     assert [client.output(both[name].id, 0).tolist() for name in ("cpu", "cpu-sse4")] == [[0, 1, -1], [0, 0, 0]]
     assert ["SSE4_2" in both[name].fingerprint.flags for name in ("cpu", "cpu-sse4")] == [False, True]
+
+
+def test_a_job_waits_for_its_reference_without_holding_a_runner(service):
+    client, bare = service.client, {"name": "bare", "module": DOUBLE}
+    with service.worker("cpu", "--concurrency=1"):
+        pass
+    with service.worker("cpu", "--name=cpu-other", "--concurrency=1"):
+        run = client.submit([bare, passing()], ["cpu-other"])
+        eventually(lambda: client.run(run.id).done == 1, "the case that needs no reference")
+        assert client.run(run.id).waiting_for == ["interpreter"]
+        with service.worker("cpu", "--concurrency=1"):
+            assert client.wait(run.id, PATIENCE).counts["pass"] == 2
+    assert [client.result(each.id).reference for each in client.results(run.id)] == ["outputs", "interpreter"]
 
 
 def test_a_worker_never_takes_another_backends_job(service, redis):

@@ -85,14 +85,9 @@ def test_a_case_whose_runner_dies_is_tried_once_more(supervisor, deaths, verdict
 
 
 def test_memory_that_no_plan_foretold_is_that_cases_error(supervisor):
-    # Reading the constant for the check takes a gigabyte, before anything is compiled.
-    module = """!t = tensor<250000000xf32>
-      func.func @main() { %c = stablehlo.constant dense<1.0> : !t
-        stablehlo.custom_call @check.expect_eq(%c, %c) : (!t, !t) -> ()
-        return }"""
-    outcome = run(supervisor, {"module": module}, job_bytes="700MiB")
+    outcome = run(supervisor, spinning(), job_bytes="50MiB")  # Its buffers are tiny, and jaxlib is not.
     assert outcome.verdict == "error"
-    assert "memory grew past the limit of 700.0MiB (LOCKSTEP_MAX_JOB_BYTES)" in outcome.message
+    assert "memory grew past the limit of 50.0MiB (LOCKSTEP_MAX_JOB_BYTES)" in outcome.message
     assert run(supervisor, passing()).verdict == "pass"
 
 

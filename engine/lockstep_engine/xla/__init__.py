@@ -8,12 +8,13 @@ from lockstep_engine.xla.device import Device, Devices, Executable, load_lapack
 from lockstep_engine.xla.hlo import Hlo
 from lockstep_engine.xla.stablehlo import bytecode, evaluate, ir, mlir_context, refine_shapes, run_passes
 from lockstep_engine.xla.verbatim import compile_verbatim
-from lockstep_engine.xla.versions import JAX_VERSION, JAXLIB_VERSION, LATE_BARRIERS
+from lockstep_engine.xla.versions import JAX_VERSION, JAXLIB_VERSION, LATE_BARRIERS, MOST_INTERPRETED_REPLICAS
 
 __all__ = [
     "JAXLIB_VERSION",
     "JAX_VERSION",
     "LATE_BARRIERS",
+    "MOST_INTERPRETED_REPLICAS",
     "Device",
     "Devices",
     "Executable",

@@ -104,6 +104,20 @@ class Hlo:
         entry = next(each for each in self.module.computations() if each.name == name)
         return not any(each.opcode.name == "kParameter" and each.users() for each in entry.instructions())
 
+    def unpacked(self) -> "Hlo":
+        """If it returns a tuple of one, the same module returning that one. No stub can return such a tuple."""
+        result = _hlo.XlaComputation(self.proto).program_shape().result_shape()
+        if not result.is_tuple() or len(result.tuple_shapes()) != 1:
+            return self
+        options = _hlo.HloPrintOptions()
+        options.print_large_constants, options.print_program_shape = True, False
+        before, entry, after = re.split(r"(?ms)^(ENTRY .*?)^\}", self.module.to_string(options))
+        [root] = re.findall(r"(?m)^ *ROOT (\S+)", entry)
+        member = f"ROOT %lockstep.result = {result.tuple_shapes()[0]} get-tuple-element({root}), index=0"
+        header = f"HloModule {self.module.name}" + ", is_scheduled=true" * self.is_scheduled
+        computations = before.partition("\n")[2] + entry.replace(f"ROOT {root}", root)
+        return self.parse(f"{header}\n{computations}{member}\n}}{after}")
+
     def stub(self) -> tuple[str, bool]:
         """StableHLO of the same signature that computes nothing, and whether its arguments are one tuple."""
         signature = _hlo.XlaComputation(self.proto).program_shape()

@@ -20,6 +20,7 @@ _PACKAGING = ("fusion", "parameter")
 def compile_verbatim(device: Device, hlo: Hlo, options: Options, devices: Devices) -> Executable:
     if device.platform != "cpu":
         raise Unsupported(f"HLO can be compiled as written only for the CPU, not for {device.platform}")
+    hlo = hlo.unpacked()
     stub, tupled = hlo.stub()
     if TRANSFORM_STAGE == 1 and not hlo.is_scheduled:
         _schedule(hlo)

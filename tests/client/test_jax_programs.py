@@ -1,0 +1,101 @@
+"""What JAX users have: a function, its export, or the folder that XLA dumped it to."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import lockstep
+from tests import stack
+from tests.client import transformer
+
+ZERO_ON_PAPER = {"output_tolerances": {"result['gradients']['layers']['bk']": {"abs": 1e-6}}}
+"""A softmax takes no notice of a bias on its keys."""
+
+
+@pytest.fixture(autouse=True)
+def _embedded(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dumps")
+    for name, flag in {
+        "plain": "",
+        "snapshots": "--xla_dump_hlo_snapshots",
+        "unoptimized": "--xla_dump_hlo_unoptimized_snapshots",
+    }.items():
+        flags = {"XLA_FLAGS": f"--xla_dump_to={folder / name} {flag}", "JAX_ENABLE_X64": "0"}
+        subprocess.run([sys.executable, transformer.__file__], env=os.environ | flags, check=True)
+    return folder
+
+
+def test_a_transformer_passes_from_its_function_its_export_and_its_dump(dumps):
+    with jax.enable_x64(False):
+        arguments = transformer.arguments()
+        from_function = lockstep.case_from_jax(transformer.step, *arguments, expect=ZERO_ON_PAPER)
+        strict = lockstep.case_from_jax(transformer.step, *arguments, name="strict")
+        export = jax.export.export(jax.jit(transformer.step), platforms=["cuda", "cpu"])(*arguments)
+    [dumped] = [case for case in lockstep.load_cases(dumps / "plain") if case.name.endswith("/jit_step")]
+    cases = [
+        from_function,
+        {"name": "export", "module_base64": bytes(export.serialize()), "expect": ZERO_ON_PAPER},
+        {"name": "dump", "module": dumped.module, "expect": ZERO_ON_PAPER},
+        strict,
+    ]
+    *tolerant, failed = lockstep.run(cases, "cpu")
+    assert [(each.verdict, each.reference) for each in tolerant] == [("pass", "cpu-stepwise")] * 3
+    assert (tolerant[0].generated, tolerant[0].inputs[-1].dtype, tolerant[0].inputs[-1].shape) == (None, "u32", [2])
+    assert [each.subject for each in failed.comparisons if not each.passed] == [
+        "output 1 (result['gradients']['layers']['bk'])"
+    ]
+    assert "output_tolerances: {1: {abs: " in failed.message
+
+
+def test_a_dump_gives_a_case_for_each_program_and_says_what_it_ignored(dumps, tmp_path):
+    done = stack.lockstep("run", "snapshots", "-k", "step", "--json", cwd=dumps, home=tmp_path)
+    assert [(each["case"], each["verdict"]) for each in json.loads(done.stdout)["results"]] == [
+        ("snapshots/jit_step", "pass")
+    ]
+    assert "programs; ignored" in done.stderr
+    assert stack.lockstep("run", "snapshots", "-k", "nothing", cwd=dumps, home=tmp_path).returncode == 2
+
+
+def test_a_snapshots_values_are_the_inputs_and_the_expected_outputs(dumps):
+    [snapshot] = dumps.glob("snapshots/*jit_step*.pb")
+    [unoptimized] = dumps.glob("unoptimized/*jit_step*snapshot*")
+    cases = [{"name": path.name, "module_base64": path.read_bytes()} for path in (snapshot, unoptimized)]
+    cases[1]["expect"] = {"output_tolerances": {1: {"abs": 1e-6}}}
+    with_outputs, without = lockstep.run(cases, "cpu")
+    assert (with_outputs.verdict, with_outputs.reference, with_outputs.route) == ("pass", "outputs", "verbatim")
+    assert (without.verdict, without.generated) == ("pass", None)
+    assert with_outputs.inputs_digest == without.inputs_digest
+
+
+def test_the_keys_of_an_npz_file_are_jaxs_names(tmp_path):
+    function = jax.jit(lambda params, x: {"y": params["w"] * x})
+    two = np.full(3, 2, np.float32)
+    (tmp_path / "f.export").write_bytes(jax.export.export(function)({"w": two}, two).serialize())
+    np.savez(tmp_path / "in.npz", **{"x": two + 1, "params['w']": two})
+    np.savez(tmp_path / "right.npz", y=two * 3)
+    np.save(tmp_path / "wrong.npy", two)
+
+    def status(outputs):
+        arguments = ("f.export", "--inputs", "in.npz", "--outputs", outputs)
+        return stack.lockstep("run", *arguments, cwd=tmp_path, home=tmp_path).returncode
+
+    assert (status("right.npz"), status("wrong.npy")) == (0, 1)
+
+
+@pytest.mark.device("cpu-sse4")
+def test_any_backend_can_be_the_reference_whether_or_not_it_is_in_the_run():
+    expect = {"reference": "cpu-sse4", "tolerance": {"ulp": 4}}
+    case = lockstep.case_from_jax(jax.numpy.sin, jax.ShapeDtypeStruct((9,), np.float32), expect=expect)
+    [result] = lockstep.run(case, "cpu")
+    assert (result.verdict, result.reference) == ("pass", "cpu-sse4")
+    assert "SSE4_2" in result.reference_fingerprint.flags
