@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3.12 python3.13 python3.14 python3.11 pyth
 BIN := .venv/bin
 BACKENDS := cpu $(if $(filter x86_64,$(shell uname -m)),cpu-sse4)
 
-.PHONY: run test lint constraints schema
+.PHONY: run test lint compilers constraints schema
 
 # One example fails on purpose, so exit status 1 is expected here. 2, a run that could not be made, is not.
 run: .venv/installed
@@ -24,8 +24,8 @@ lint: .venv/installed-dev
 constraints: .venv/installed
 	$(BIN)/pip install --quiet uv
 	echo '# The versions that the tests run with. `make constraints` writes this file.' > constraints.txt
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
-		pyproject.toml >> constraints.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra cuda-aot --extra tpu-aot \
+		--no-annotate --no-header pyproject.toml >> constraints.txt
 
 schema: .venv/installed
 	$(BIN)/python -m lockstep_schemas.json_schema > schemas/case.schema.json
@@ -36,6 +36,10 @@ $(BIN)/pip:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
+
+# NVIDIA's and Google's compilers, and OpenXLA's CPU plugin: 1.6 GB. Without them, their tests are skipped.
+compilers: .venv/installed-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda-aot,tpu-aot]' xla-cpu-pjrt
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'

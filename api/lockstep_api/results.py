@@ -1,10 +1,13 @@
-"""Routes: results, and their tensors."""
+"""Routes: results, and what they keep."""
 
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
 
 from lockstep_api.context import Context
+from lockstep_schemas.case import Case
+from lockstep_schemas.checks import ArtifactName
 from lockstep_schemas.model import BackendName, Name
 from lockstep_schemas.npy import DTYPE_HEADER, to_npy
 from lockstep_schemas.result import Result, ResultPage, Verdict
@@ -37,6 +40,19 @@ def list_results(
 def get_result(result_id: int, service: Context) -> Result:
     """One result in full: its comparisons, tolerances, tensors, timings and fingerprint."""
     return results.get_result(service.store, result_id)
+
+
+@router.get("/results/{result_id}/case", response_model_exclude_unset=True)
+def get_case(result_id: int, service: Context) -> Case:
+    """The case, ready to be submitted again."""
+    return results.get_case(service.store, result_id)
+
+
+@router.get("/results/{result_id}/artifacts/{name}", response_class=PlainTextResponse)
+def get_artifact(result_id: int, name: ArtifactName, service: Context) -> Response:
+    """A text that was checked or kept: a stage, `after:PASS`, `before:PASS` or `passes`."""
+    text = results.get_artifact(service.store, result_id, name)
+    return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
 
 
 @router.get("/results/{result_id}/{role}/{index}.npy", response_class=NpyResponse)

@@ -107,6 +107,14 @@ class Client:
         """What the backend computed, bit for bit."""
         return self._tensor(f"/v1/results/{result_id:d}/outputs/{index:d}.npy")
 
+    def artifact(self, result_id: int, name: str) -> str:
+        """A text that the result kept: a stage, such as `ptx`, or the module after a pass."""
+        return self._transport.request("GET", f"/v1/results/{result_id:d}/artifacts/{quote(name, safe='')}").text
+
+    def case(self, result_id: int) -> Case:
+        """The result's case, ready to be submitted again."""
+        return self._transport.fetch(Case, "GET", f"/v1/results/{result_id:d}/case")
+
     def backends(self) -> list[Backend]:
         return self._transport.fetch(BackendList, "GET", "/v1/backends").items
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from lockstep_engine import passes, stepwise, xla
-from lockstep_engine.allowed import admit_hlo, admit_ops, check_options
+from lockstep_engine.allowed import admit_hlo, admit_ops
 from lockstep_engine.interpreter import Interpreted
 from lockstep_engine.load import Program
+from lockstep_engine.options import check_ftz, options_for
 from lockstep_engine.protocol import Job
 from lockstep_engine.refusal import Unsupported
+from lockstep_engine.route import Route, route_for
 from lockstep_schemas.backend import INTERPRETER, REFERENCES, STEPWISE
 from lockstep_schemas.dtypes import Array
-
-Route = Literal["verbatim", "converted"]
 
 
 class Runnable(Protocol):
@@ -33,7 +33,8 @@ class Compiled:
     @property
     def folded(self) -> bool:
         # An empty result is no constant that the compiler worked out: it had nothing to compute.
-        return any(0 not in each.shape for each in self.program.results) and self.executable.optimized.is_constant
+        computes = any(0 not in each.shape for each in self.program.results)
+        return computes and (optimized := self.executable.optimized) is not None and optimized.is_constant
 
     @property
     def memory_bytes(self) -> int:
@@ -44,44 +45,62 @@ class Compiled:
         return self.executable.run(inputs, shapes)
 
 
-def admit(job: Job, program: Program, device: xla.Device) -> Route:
-    """Refuses what can be refused without compiling, and says by which route the rest will go."""
-    wanted, hlo = job.case.compile, program.source.hlo
-    if job.kind in REFERENCES:  # They have no passes and no options, and say what the module means.
-        if job.kind == STEPWISE:
-            admit_ops(program.plain.module, device.platform)
-            device.admit(program.plain.devices)
+class Build:
+    """Making one refuses what can be refused without compiling."""
+
+    def __init__(self, job: Job, program: Program, device: xla.Device, *, to_run: bool) -> None:
+        self._job, self._program, self._device, self._to_run = job, program, device, to_run
+        wanted = job.case.compile
+        check_ftz(wanted, device.platform, job.kind)
+        if job.kind in REFERENCES:  # They have no passes and no options, and say what the module means.
+            self.route = Route("converted" if program.source.hlo else "verbatim")
+            return
+        if wanted.only and job.case.executes:
+            raise Unsupported("a module that only some passes have seen cannot be executed; say `execute: false`")
+        self._options = options_for(wanted, device.platform)
+        device.admit(program.devices)
+        if to_run and program.source.unconverted and program.source.hlo and not job.case.expect.checks:
+            admit_hlo(program.source.hlo, device)  # That is the better reason, if it holds too.
+        self.route = route_for(job.case, program, device, to_run=to_run)
+
+    def admit_to_run(self) -> None:
+        if self._job.kind in REFERENCES:
+            admit_ops(self._program.plain.module, self._device, interpreted=self._job.kind == INTERPRETER)
+        elif self.route.hlo and self._program.source.hlo:
+            admit_hlo(self.route.hlo, self._device)
         else:
-            admit_ops(program.plain.module, device.platform, interpreted=True)
-        return "converted" if hlo else "verbatim"
-    check_options(wanted.options)
-    device.admit(program.devices)
-    if passes.runs_as_written(wanted, program, device.platform):
-        admit_ops(program.module, device.platform) if hlo is None else admit_hlo(hlo, device.platform)
-        return "verbatim" if hlo else "converted"
-    if program.source.unconverted and hlo:
-        admit_hlo(hlo, device.platform)
-    passes.check_conversion(wanted, program)
-    admit_ops(program.module, device.platform)
-    return "converted" if hlo else "verbatim"
+            admit_ops(self._program.module, self._device)
 
+    def known_passes(self) -> list[str]:
+        return passes.usual_passes(self._device, self._program.devices)
 
-def build(job: Job, program: Program, device: xla.Device, runs: int) -> Runnable:
-    """For a program that was admitted, and is to run so many times."""
-    wanted = job.case.compile
-    if job.kind == INTERPRETER:
-        interpreted = Interpreted(program.plain)
-        if (seconds := interpreted.seconds * runs) > job.seconds:
+    def runnable(self, dumping: xla.Options) -> Runnable | None:
+        """It may be None if the program is not to run."""
+        job, program = self._job, self._program
+        if job.kind == INTERPRETER:
+            return self._interpreted() if self._to_run else None
+        if job.kind == STEPWISE:
+            plain = program.plain
+            return Compiled(
+                self._device.compile(stepwise.with_barriers(plain), stepwise.OPTIONS, plain.devices), program
+            )
+        if skip := job.case.compile.skip:
+            passes.check_skipped(skip, self.known_passes(), self._compile)
+        executable = self._compile({**passes.choosing(job.case.compile), **dumping})
+        return Compiled(executable, program) if executable else None
+
+    def _compile(self, more: xla.Options) -> xla.Executable | None:
+        options, devices, route = {**self._options, **more}, self._program.devices, self.route
+        if route.hlo is None:
+            return self._device.compile(self._program.module, options, devices)
+        return xla.compile_verbatim(self._device, route.hlo, options, devices, passes=route.passes, to_run=self._to_run)
+
+    def _interpreted(self) -> Interpreted:
+        interpreted, case = Interpreted(self._program.plain), self._job.case
+        seconds = interpreted.seconds * (case.iterations if self._program.inputs is None else 1)
+        if seconds > self._job.seconds:
             raise Unsupported(
-                f"the interpreter would need about {seconds:,.0f} s, and the case has {job.seconds:g}; "
+                f"the interpreter would need about {seconds:,.0f} s, and the case has {self._job.seconds:g}; "
                 f"{STEPWISE} is the reference for large modules"
             )
         return interpreted
-    if job.kind == STEPWISE:
-        executable = device.compile(stepwise.with_barriers(program.plain), stepwise.OPTIONS, program.plain.devices)
-    elif passes.runs_as_written(wanted, program, device.platform):
-        executable = xla.compile_verbatim(device, passes.as_written(program), wanted.options, program.devices)
-    else:
-        options = {**wanted.options, **passes.skipping(wanted, device, program.devices)}
-        executable = device.compile(program.module, options, program.devices)
-    return Compiled(executable, program)

@@ -113,6 +113,16 @@ def flatten_tuples(entry: ir.Operation) -> None:
         set_results(entry, leaves)
 
 
+def set_layouts(entry: ir.Operation, parameters: Sequence[list[int]], results: Sequence[list[int]]) -> None:
+    """Minor to major. Converting HLO drops those of its entry."""
+    for name, layouts in (("arg_attrs", parameters), ("res_attrs", results)):
+        attributes = _attributes(entry, name, len(layouts))
+        for own, layout in zip(attributes, layouts, strict=True):
+            if layout != sorted(layout, reverse=True):
+                own["mhlo.layout_mode"] = ir.StringAttr.get(f"{{{','.join(map(str, layout))}}}")
+        _store(entry, name, attributes)
+
+
 def drop_tokens(entry: ir.Operation) -> None:
     """A token only orders side effects, so there is nothing to give for one, or to compare."""
     block = mlir.body(entry)

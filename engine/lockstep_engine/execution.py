@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from lockstep_engine import shapes, xla
-from lockstep_engine.build import build
+from lockstep_engine import shapes
+from lockstep_engine.build import Runnable
 from lockstep_engine.expectations import Expectation, Expectations
 from lockstep_engine.load import Program
 from lockstep_engine.log import Log
@@ -22,10 +22,8 @@ Expected = Callable[[int, int], list[Expectation]]
 
 
 class Execution:
-    def __init__(self, job: Job, program: Program, trials: Trials, device: xla.Device, log: Log) -> None:
-        self._job, self._program, self._trials, self._log = job, program, trials, log
-        self._runnable = build(job, program, device, len(trials.seeds))
-        log.facts["folded"] = self._runnable.folded
+    def __init__(self, job: Job, program: Program, trials: Trials, runnable: Runnable, log: Log) -> None:
+        self._job, self._program, self._trials, self._runnable, self._log = job, program, trials, runnable, log
         log.enter("execute")
         if (needed := self._runnable.memory_bytes) > job.limits.job_bytes:
             raise OverLimit(f"the program needs {needed / 2**30:.3g}GiB of memory, over {job.limits.name('job_bytes')}")

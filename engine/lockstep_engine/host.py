@@ -1,7 +1,9 @@
 """What this machine has, as Linux tells it. Nothing here loads a driver's library."""
 
+import os
 import platform
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -40,6 +42,15 @@ def has_tpu(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
         and int((device / "device").read_text(), 16) in _TPU_DEVICES
         for device in devices.glob("*")
     )
+
+
+def has_rocm() -> bool:
+    return Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib").is_dir()
+
+
+def has_ptxas() -> bool:
+    """NVIDIA's assembler, which XLA runs on the PTX that it generates."""
+    return bool(installed_file("nvidia/cu*/bin/ptxas") or shutil.which("ptxas"))
 
 
 def kernel_driver(platform_name: str) -> str | None:

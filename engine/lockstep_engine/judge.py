@@ -3,19 +3,23 @@
 import re
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from lockstep_engine import xla
-from lockstep_engine.build import admit
+from lockstep_engine.build import Build, Runnable
 from lockstep_engine.execution import Execution
 from lockstep_engine.expectations import Expectations
-from lockstep_engine.load import load
+from lockstep_engine.inspection import Inspection
+from lockstep_engine.load import Program, load
 from lockstep_engine.log import LONGEST_MESSAGE, Log
 from lockstep_engine.protocol import Job, Reply
 from lockstep_engine.references import NeedsReference, consult
-from lockstep_engine.refusal import Refusal
+from lockstep_engine.refusal import Lacking, Refusal, Unsupported
 from lockstep_engine.trials import Trials
 from lockstep_schemas.result import Answer, Outcome, Stage, Verdict
 from lockstep_schemas.tensor import digest
+
+_MOST_CHECKS_SHOWN = 3
 
 
 def judge(
@@ -37,24 +41,39 @@ def judge(
     except Exception as error:  # jaxlib raises many kinds on odd modules. Each is this case's, and no pass.
         message = f"{type(error).__name__}: {error}"
         outcome = log.outcome(Verdict.ERROR, message, stage=log.stage, stderr=traceback.format_exc()[-LONGEST_MESSAGE:])
-    return Reply(outcome=outcome), log.blobs
+    return Reply(outcome=_with_checks(outcome)), log.blobs
 
 
 def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> tuple[Verdict, str]:
     case = job.case
-    program = load(case, device.platform, as_reference=job.as_reference)
+    to_run = case.executes and device.executes
+    if job.as_reference and not to_run:
+        raise Unsupported("it only compiles, so it has no values to give")
+    inspection = Inspection(job, device.platform, log)
+    program = load(case, device.platform, as_reference=job.as_reference, to_run=to_run)
     log.facts["lifted"] = len(program.lifted)
     log.notes += program.notes
+    if not to_run:
+        _compiled(_planned(job, program, device, log, to_run=False), inspection, log)
+        return _without_running(job, program, log)
+
     theirs = answer and answer.outcome.fingerprint
     expected = Expectations(case.expect, program, [device.platform, *([theirs.platform] if theirs else [])])
     trials = Trials(case, program, device.platform, job.limits)
-
-    log.enter("compile")
-    log.facts["route"] = admit(job, program, device)
+    build = _planned(job, program, device, log, to_run=True)
+    try:
+        build.admit_to_run()
+    except Unsupported:
+        if case.expect.checks:  # What cannot be run can still be compiled.
+            with suppress(Lacking):
+                _compiled(build, inspection, log)
+        raise
     reference = None
     if not (expected.stated or case.expect.error or job.as_reference):
         reference = consult(job, answer, program, device.platform, len(trials.seeds))
-    execution = Execution(job, program, trials, device, log)
+    runnable = _compiled(build, inspection, log)
+    assert runnable is not None
+    execution = Execution(job, program, trials, runnable, log)
 
     if job.as_reference:
         return execution.for_others()
@@ -63,6 +82,42 @@ def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> t
         log.facts["reference"] = "error"
         return Verdict.FAIL, f"it ran with no error, and one that matches {case.expect.error!r} was expected"
     return execution.against_reference(reference, expected) if reference else execution.against_stated(expected)
+
+
+def _planned(job: Job, program: Program, device: xla.Device, log: Log, *, to_run: bool) -> Build:
+    log.enter("compile")
+    build = Build(job, program, device, to_run=to_run)
+    log.facts["route"] = build.route.name
+    return build
+
+
+def _compiled(build: Build, inspection: Inspection, log: Log) -> Runnable | None:
+    runnable = inspection.compile(build.runnable, build.known_passes)
+    log.facts["folded"] = runnable is not None and runnable.folded
+    return runnable
+
+
+def _without_running(job: Job, program: Program, log: Log) -> tuple[Verdict, str]:
+    case = job.case
+    why = f"{job.backend} has no device" if case.executes else "the case does not execute"
+    if case.expect.error:
+        if case.executes:
+            return Verdict.UNCHECKED, f"it compiled, and its error may come from running it: {why}"
+        return Verdict.FAIL, f"it compiled with no error, and one that matches {case.expect.error!r} was expected"
+    if not any(each.state == "held" for each in log.facts.get("checks", ())):
+        return Verdict.UNCHECKED, f"it compiled, and no value was judged: {why}"
+    has_values = case.expect.outputs is not None or program.checks or program.recorded_outputs
+    return Verdict.PASS, f"its checks held, and no value was judged: {why}" if has_values or case.executes else ""
+
+
+def _with_checks(outcome: Outcome) -> Outcome:
+    """A check that failed fails the case, whatever came of the rest."""
+    said = [(each.state, f"checks[{i}], {each.subject}: {each.message}") for i, each in enumerate(outcome.checks)]
+    failed = [words for state, words in said if state == "failed"]
+    inapplicable = [f"not applicable: {words}" for state, words in said if state == "not applicable"]
+    own = "" if failed and not outcome.verdict.fails_the_run else outcome.message
+    message = "\n".join(filter(None, [*failed[:_MOST_CHECKS_SHOWN], own, *inapplicable[:_MOST_CHECKS_SHOWN]]))
+    return outcome.model_copy(update={"message": message} | ({"verdict": Verdict.FAIL} if failed else {}))
 
 
 def _refused(refusal: Refusal, pattern: str | None, log: Log) -> Outcome:

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from lockstep_engine import mlir, shapes
-from lockstep_engine.entry import drop_tokens, find_entry, flatten_tuples, parameter_names, result_names, returning
+from lockstep_engine.entry import (
+    drop_tokens,
+    find_entry,
+    flatten_tuples,
+    parameter_names,
+    result_names,
+    returning,
+    set_layouts,
+)
 from lockstep_engine.generate import filling
 from lockstep_engine.inputs import bind_inputs
 from lockstep_engine.lift import Check, gather_tests, lift, own_results
@@ -54,15 +62,21 @@ class Program:
         return plain_form(self.module, self.devices)
 
 
-def load(case: Variant, platform: str, *, as_reference: bool = False) -> Program:
+def load(case: Variant, platform: str, *, as_reference: bool = False, to_run: bool = True) -> Program:
     """A reference takes a module that was written for other platforms too, as the first of them would."""
     source = read(case.source or b"", case.module_line, partial(filling, case.seed) if case.fill_elided else None)
+    if source.opaque and source.unconverted:
+        if to_run:
+            raise source.unconverted
+        case = case.model_copy(update={"inputs": []})
     module = source.module
     gather_tests(module)
     entry = find_entry(module)
     devices = devices_wanted(module, source.hlo)
-    platforms = _narrow(case, source, entry, platform, as_reference)
     flatten_tuples(entry)
+    if source.hlo and not source.unconverted:
+        set_layouts(entry, *source.hlo.entry_layouts())
+    platforms = _narrow(case, source, entry, platform, as_reference)
     drop_tokens(entry)
 
     types, names = [each.type for each in mlir.body(entry).arguments], parameter_names(entry)

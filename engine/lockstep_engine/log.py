@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep_engine.records import joint_digest, record
+from lockstep_schemas.checks import Artifact
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.result import Outcome, Stage, TensorRecord, Verdict
+from lockstep_schemas.tensor import digest
 
 LONGEST_MESSAGE = 4000
 _LARGEST_TENSORS_KEPT = 4
@@ -51,6 +53,18 @@ class Log:
         self.facts[f"{role}_digest"] = joint_digest(self._seen[role])
         if keep:
             self.facts[role], self._kept[role] = records, blobs
+
+    def texts(self, by_name: dict[str, str]) -> None:
+        """Keeps the compiler's."""
+        encoded = {name: text.encode() for name, text in by_name.items()}
+        kept = {name: data for name, data in encoded.items() if len(data) <= self._kept_bytes}
+        self.notes += [
+            f"{name} is over LOCKSTEP_MAX_KEPT_BYTES, and was not kept" for name in encoded if name not in kept
+        ]
+        self.facts["artifacts"] = [
+            Artifact(name=name, size=len(data), digest=digest(data)) for name, data in kept.items()
+        ]
+        self._kept["artifacts"] = {digest(data): data for data in kept.values()}
 
     def forget(self, role: str) -> None:
         self._seen[role].clear()

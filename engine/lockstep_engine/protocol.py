@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections.abc import Iterable
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -21,6 +22,8 @@ class Job(BaseModel):
     """The name that the run knows it by."""
     kind: str
     """The built-in backend that it is."""
+    dump_to: Path | None = None
+    """Where the compiler may write. The supervisor says. If the folder exists, a runner died over this job."""
     as_reference: bool = False
     """Only compute the outputs, for others to be judged against."""
     answered_by: str | None = None

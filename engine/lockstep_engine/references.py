@@ -75,6 +75,8 @@ def _unfit(job: Job, program: Program, runs: int) -> str | None:
     """Why the interpreter is not the default reference of this job."""
     if job.backend == INTERPRETER:
         return "it is the backend under test"
+    if job.case.compile.ftz:
+        return "it would keep the subnormals that the case flushes"
     try:
         interpreted = Interpreted(program.plain)
     except Refusal as refusal:

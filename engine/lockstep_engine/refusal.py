@@ -25,6 +25,12 @@ class OverLimit(Refusal):
     can_be_expected = False
 
 
+class Mistaken(Refusal):
+    """The case asks for something that makes no sense, which says nothing of the module or the backend."""
+
+    can_be_expected = False
+
+
 class Unsupported(Refusal):
     """The case is sound, and Lockstep cannot run it on this backend."""
 

@@ -1,10 +1,11 @@
 """The runner process: opens one backend's device, then judges the jobs that its supervisor sends.
 
-`python -m lockstep_engine.runner BACKEND SOCKET_FD`, with a pipe from the supervisor as standard input.
+`python -m lockstep_engine.runner CHOICES_JSON SOCKET_FD`, with a pipe from the supervisor as standard input.
 """
 
 import fcntl
 import hashlib
+import json
 import os
 import resource
 import signal
@@ -14,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lockstep_engine import host, xla
-from lockstep_engine.backends import BuiltIn, built_in
+from lockstep_engine.backends import Setup, set_up
 from lockstep_engine.judge import judge
 from lockstep_engine.protocol import Job, Reply, receive, send
 from lockstep_schemas.backend import Fingerprint
@@ -22,11 +23,14 @@ from lockstep_schemas.backend import Fingerprint
 _FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
 
 
-def serve(backend: BuiltIn, channel: socket.socket) -> None:
+def serve(backend: Setup, channel: socket.socket) -> None:
     try:
-        device = xla.Device(backend.platform)
+        device = xla.open_device(backend)
     except Exception as error:  # Plugins fail in their own ways, and each means the same to a supervisor.
         send(channel, Reply(unable=str(error) or f"jax found no {backend.platform} device"))
+        return
+    if backend.platform not in ("", device.platform):
+        send(channel, Reply(unable=f"its plugin is of platform {device.platform}, not {backend.platform}"))
         return
     send(channel, Reply(ready=fingerprint(backend, device)))
     while True:
@@ -35,18 +39,26 @@ def serve(backend: BuiltIn, channel: socket.socket) -> None:
         send(channel, *judge(job, blobs, device, lambda stage: send(channel, Reply(stage=stage))))
 
 
-def fingerprint(backend: BuiltIn, device: xla.Device) -> Fingerprint:
+def fingerprint(backend: Setup, device: xla.Device) -> Fingerprint:
     plugin_digest = None
     if plugin := backend.plugin_file():
         with plugin.open("rb") as file:
             plugin_digest = hashlib.file_digest(file, "sha256").hexdigest()
     flags = {name: value for name in _FLAG_VARIABLES if (value := os.environ.get(name))}
+    flags |= {name: str(value) for name, value in backend.library_options}
+    kind = host.processor() if device.platform == "cpu" else device.kind
+    drivers = (
+        device.runtime,
+        device.executes and host.kernel_driver(device.platform),
+        device.plugin and f"PJRT C API {device.plugin.version}",
+        backend.library is None and backend.packages(),
+    )
     return Fingerprint(
-        platform=backend.platform,
-        device=host.processor() if backend.platform == "cpu" else device.kind,
+        platform=device.platform,
+        device=kind if device.executes else f"{kind} (compile only)",
         jax=xla.JAX_VERSION,
         jaxlib=xla.JAXLIB_VERSION,
-        driver=", ".join(filter(None, (device.runtime, host.kernel_driver(backend.platform)))),
+        driver=", ".join(str(each) for each in drivers if each),
         flags=" ".join(value if name == "XLA_FLAGS" else f"{name}={value}" for name, value in flags.items()),
         plugin_digest=plugin_digest,
     )
@@ -66,4 +78,4 @@ def _be_expendable() -> None:
 if __name__ == "__main__":
     _be_expendable()
     with suppress(EOFError, BrokenPipeError):
-        serve(built_in(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+        serve(set_up(**json.loads(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))

@@ -24,6 +24,8 @@ class Source:
     """The module itself, if it came as HLO."""
     unconverted: Refusal | None = None
     """Why the HLO has no StableHLO form. Then `module` has only its signature."""
+    opaque: bool = False
+    """Nor has its signature, so it can be compiled and not run."""
     snapshot: Snapshot | None = None
     export: xla.Export | None = None
     filled: list[str] = field(default_factory=list)
@@ -73,13 +75,14 @@ def _converted(hlo: xla.Hlo) -> Source:
     try:
         if "bitcast" in hlo.opcodes and re.search(r"\{[\d,]*:[^{}]*T\(", hlo.text):
             raise Unsupported("the module has bitcasts and tiled layouts, and StableHLO has no tiles")
-        return Source(mlir.parse(hlo.to_stablehlo()), hlo)
+        module = mlir.parse(hlo.to_stablehlo())
     except Refusal as refusal:
         why = Unsupported(str(refusal)) if _NO_CONVERSION.search(str(refusal)) else refusal
         try:
-            return Source(mlir.parse(hlo.stub()[0]), hlo, unconverted=why)
+            return Source(mlir.parse(hlo.stub()), hlo, unconverted=why)
         except Unsupported:
-            raise why from None
+            return Source(mlir.parse("func.func @main() { return }"), hlo, unconverted=why, opaque=True)
+    return Source(module, hlo)
 
 
 def _from_bytecode(data: bytes) -> ir.Module:

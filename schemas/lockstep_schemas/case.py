@@ -10,19 +10,18 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
-    StringConstraints,
     Tag,
     field_validator,
     model_validator,
 )
 
+from lockstep_schemas.checks import ArtifactName, Check, PassName, artifact_name
 from lockstep_schemas.model import BackendName, Name, Written
 from lockstep_schemas.tensor import Binary, Tensors
 
 GPU_PLATFORMS = ("cuda", "rocm")
 
 Distribution = Literal["default", "positive", "wide", "edge"]
-PassName = Annotated[str, StringConstraints(pattern=r"^[\w .()<>-]{1,200}$")]
 
 
 def _not_a_boolean(value: object) -> object:
@@ -71,6 +70,8 @@ class Expect(Written):
     tolerance: Tolerance | None = None
     output_tolerances: dict[Name, Tolerance] = {}
     """By an output's index or name."""
+    checks: Annotated[list[Check], Field(max_length=1000)] = []
+    """Of what the compiler made."""
 
     @model_validator(mode="after")
     def _an_error_or_outputs(self) -> Self:
@@ -80,8 +81,16 @@ class Expect(Written):
 
 
 class SomePasses(Written):
-    skip: Annotated[list[PassName], Field(min_length=1)]
+    only: list[PassName] = []
+    """The HLO passes to run. The module that they leave is not executed."""
+    skip: list[PassName] = []
     """The HLO passes to leave out."""
+
+    @model_validator(mode="after")
+    def _one_list(self) -> Self:
+        if bool(self.only) == bool(self.skip):
+            raise ValueError("name passes in only or in skip, and not in both")
+        return self
 
 
 class Compile(Written):
@@ -93,8 +102,18 @@ class Compile(Written):
         | None
     ) = None
     """Left out, it is `none` for a module that is optimized already, and otherwise `default`."""
+    ftz: StrictBool | None = None
+    """Whether to flush subnormals to zero. A backend that cannot obey says `unsupported`."""
     options: dict[Name, Any] = {}
     """XLA's debug options, from an allow-list."""
+
+    @property
+    def only(self) -> list[str]:
+        return self.passes.only if isinstance(self.passes, SomePasses) else []
+
+    @property
+    def skip(self) -> list[str]:
+        return self.passes.skip if isinstance(self.passes, SomePasses) else []
 
     @field_validator("options")
     @classmethod
@@ -128,6 +147,10 @@ class Variant(Written):
     """The platforms that the module's first argument indexes. That argument is left out of `inputs`."""
     timeout: Seconds | None = None
     """Seconds to load, compile, run and compare. By default, the most that the server allows."""
+    execute: StrictBool | None = None
+    """False compiles only, and only as far as the checks need. Left out, it is true unless `passes.only` is set."""
+    keep: Annotated[list[ArtifactName], Field(max_length=100)] = []
+    """Stages and passes whose texts the result is to keep, besides those that are checked."""
     compile: Compile = Compile()
     expect: Expect = Expect()
 
@@ -148,9 +171,20 @@ class Variant(Written):
         """The module, however it was given."""
         return self.module_base64 if self.module is None else self.module.encode()
 
+    @property
+    def executes(self) -> bool:
+        return not self.compile.only if self.execute is None else self.execute
+
+    @property
+    def artifacts(self) -> list[str]:
+        """The names of the compiler's texts that it checks or keeps."""
+        checks = self.expect.checks
+        compared = [f"before:{each.after_pass}" for each in checks if each.changed is not None]
+        return list(dict.fromkeys([*(each.subject for each in checks), *compared, *map(artifact_name, self.keep)]))
+
     def for_reference(self) -> "Variant":
         """All that decides what a reference computes. How the backend under test compiles is no part of it."""
-        return self.model_copy(update={"compile": Compile(), "expect": Expect()})
+        return self.model_copy(update={"compile": Compile(), "expect": Expect(), "execute": None, "keep": []})
 
 
 class Case(Variant):

@@ -8,6 +8,7 @@ from typing import Literal
 
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.case import Distribution
+from lockstep_schemas.checks import Artifact, CheckResult
 from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.model import Prose, Reported
 
@@ -83,6 +84,9 @@ class Outcome(Finding):
     generated: Generated | None = None
     """How the inputs were made, where the case gave none."""
     comparisons: list[Comparison] = []
+    checks: list[CheckResult] = []
+    """One for each of the case's `expect.checks`."""
+    artifacts: list[Artifact] = []
     inputs: list[TensorRecord] = []
     outputs: list[TensorRecord] = []
     timings: dict[str, float] = {}

@@ -44,6 +44,9 @@ VARINTS = {"s32": "int32", "s64": "int64", "u32": "uint32", "u64": "uint64"}
 
 _MESSAGES = {
     "Computation": ["string name 1"],
+    "Instruction": ["string name 1", "string opcode 2", "Shape shape 3", "int64 id 35", "int64[] operand_ids 36"],
+    "WholeComputation": ["string name 1", "Instruction[] instructions 2", "int64 root_id 6"],
+    "WholeModule": ["string entry_computation_name 2", "WholeComputation[] computations 3"],
     "Module": ["string name 1", "string entry_computation_name 2", "Computation[] computations 3"],
     "Layout": ["int64[] minor_to_major 1"],
     "Shape": ["int32 element_type 2", "int64[] dimensions 3", "Shape[] tuple_shapes 4", "Layout layout 5"],

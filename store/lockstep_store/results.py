@@ -1,14 +1,16 @@
-"""Reading results and their tensors."""
+"""Reading results, and what they keep."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from sqlalchemy import select
 
+from lockstep_schemas.case import Case
+from lockstep_schemas.checks import artifact_name
 from lockstep_schemas.refusals import NotFound
 from lockstep_schemas.result import Finding, Result, ResultPage, ResultSummary, Verdict
 from lockstep_schemas.tensor import TypedTensor
-from lockstep_store import blobs
+from lockstep_store import blobs, specs
 from lockstep_store.database import Store
 from lockstep_store.paging import page
 from lockstep_store.runs import run_row
@@ -62,9 +64,27 @@ def get_tensor(store: Store, result_id: int, role: Literal["inputs", "outputs"],
     record = records[index]
     if not record.kept:
         raise NotFound(
-            f"{role}[{index}] of result {result_id} was over its worker's LOCKSTEP_MAX_KEPT_BYTES, "
+            f"{role}[{index}] of result {result_id} did not fit in its worker's LOCKSTEP_MAX_KEPT_BYTES, "
             "so only its digest and summary were kept"
         )
     with store.read() as connection:
         data = blobs.get(connection, [record.digest])[record.digest]
     return TypedTensor(dtype=record.dtype, shape=record.shape, base64=data)
+
+
+def get_artifact(store: Store, result_id: int, name: str) -> str:
+    """`name` is a stage or a pass."""
+    kept = {each.name: each.digest for each in get_result(store, result_id).artifacts}
+    if (key := kept.get(artifact_name(name))) is None:
+        raise NotFound(f"result {result_id} did not keep {artifact_name(name)}; it has {', '.join(kept) or 'no texts'}")
+    with store.read() as connection:
+        return blobs.get(connection, [key])[key].decode(errors="replace")
+
+
+def get_case(store: Store, result_id: int) -> Case:
+    """As it was submitted, with the name and the timeout that it was given."""
+    result = get_result(store, result_id)
+    with store.read() as connection:
+        spec = connection.scalar(select(cases.c.spec).select_from(results.join(cases)).where(results.c.id == result_id))
+        data = blobs.get(connection, specs.digests(spec))
+    return specs.unpack({**spec, "name": result.case}, data)

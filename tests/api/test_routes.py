@@ -14,6 +14,7 @@ from sqlalchemy import select
 from lockstep_api import create_app
 from lockstep_api.access import needs_tokens
 from lockstep_api.openapi import EXAMPLES
+from lockstep_engine.backends import BUILT_INS
 from lockstep_schemas.case import Case, Expect, Tolerance
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.npy import to_npy
@@ -42,7 +43,7 @@ def api(store):
 
 @pytest.fixture
 def live_api(store):
-    with working([Worker(store, Pinning.of("cpu", concurrency=1), Limits())]) as wake:
+    with working([Worker(store, Pinning.of(BUILT_INS["cpu"], concurrency=1), Limits())]) as wake:
         yield client_of(store, wake)
 
 

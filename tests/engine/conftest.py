@@ -1,6 +1,7 @@
 import pytest
 
 from lockstep_engine import xla
+from lockstep_engine.backends import BUILT_INS
 from lockstep_engine.judge import judge as judge_job
 from lockstep_engine.protocol import Job
 from lockstep_schemas.case import Case
@@ -8,15 +9,16 @@ from lockstep_schemas.limits import Limits
 
 
 @pytest.fixture(scope="session")
-def judge_case():
+def judge_case(tmp_path_factory):
     """Judges a case in this process, on a backend of the CPU, and computes the references that it asks for."""
-    device = xla.Device("cpu")
+    device = xla.open_device(BUILT_INS["cpu"])
 
     def outcome(case, backend="cpu", limits=None):
         variant, limits = case.on(backend, "cpu"), Limits(**limits or {})
 
         def run(name, case, blobs=(), **more):
-            job = Job(case=case, limits=limits, backend=name, kind=name, **more)
+            dump_to = tmp_path_factory.mktemp("job") / "dump"
+            job = Job(case=case, limits=limits, backend=name, kind=name, dump_to=dump_to, **more)
             return judge_job(job, blobs, device, lambda stage: None)
 
         reply, _ = run(backend, variant)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lockstep_engine.allowed import OPTIONS
+from lockstep_engine.options import OPTIONS
 from tests.samples import DOUBLE, ROOT
 
 

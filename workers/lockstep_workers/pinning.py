@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from lockstep_engine.backends import BuiltIn, built_in, check_pool_name
+from lockstep_engine.backends import BUILT_INS, Setup, check_pool_name
 from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.refusals import Invalid
 
@@ -15,7 +15,7 @@ _MOST_RUNNERS_BY_DEFAULT = 8
 
 @dataclass(frozen=True)
 class Pinning:
-    backend: BuiltIn
+    backend: Setup
     name: str
     """The pool that it joins: the backend's own name, or one like `cuda-a100`."""
     devices: tuple[int, ...]
@@ -30,7 +30,7 @@ class Pinning:
     @classmethod
     def of(
         cls,
-        backend: str,
+        row: Setup,
         name: str | None = None,
         devices: tuple[int, ...] = (),
         concurrency: int | None = None,
@@ -38,23 +38,30 @@ class Pinning:
         references: bool = True,
     ) -> Self:
         """Fills in the defaults: an accelerator's first device and one runner, or a runner for each core."""
-        row = built_in(backend)
         check_pool_name(row, name := name or row.name)
         if row.pin is None:
             if devices:
                 raise Invalid(f"{row.name} has no devices to choose from; to choose cores, use taskset")
-            cores = min(len(os.sched_getaffinity(0)), _MOST_RUNNERS_BY_DEFAULT)
+            uses_cores = row.library is None or not row.executes  # A plugin's device may admit one process.
+            cores = min(len(os.sched_getaffinity(0)), _MOST_RUNNERS_BY_DEFAULT) if uses_cores else 1
             # A pool of another name may have other flags or an old jax, which a reference must not have.
-            return cls(row, name, (), concurrency or cores, REFERENCES if references and name == "cpu" else ())
+            return cls(
+                row, name, (), concurrency or cores, REFERENCES if references and _is_plain_cpu(row, name) else ()
+            )
         if row.exclusive and (concurrency or 1) > 1:
             raise Invalid(f"{row.hardware} admits one process; start a worker for each chip, with --devices")
         return cls(row, name, devices or (0,), concurrency or 1)
 
     @classmethod
-    def sharing_a_host(cls, backends: Sequence[str]) -> list[Self]:
+    def sharing_a_host(cls, backends: Sequence[Setup]) -> list[Self]:
         """The defaults for several backends in one process, with the cores divided among those that use them."""
-        pinnings = [cls.of(backend) for backend in dict.fromkeys(backends) if backend not in REFERENCES]
-        if "cpu" not in backends and not set(backends).isdisjoint(REFERENCES):
-            pinnings.append(replace(cls.of(REFERENCES[0]), references=REFERENCES[1:]))
+        by_name = {backend.name: backend for backend in reversed(backends)}
+        pinnings = [cls.of(backend) for backend in reversed(by_name.values()) if backend.name not in REFERENCES]
+        if not any(each.references for each in pinnings) and not by_name.keys().isdisjoint(REFERENCES):
+            pinnings.append(replace(cls.of(BUILT_INS[REFERENCES[0]]), references=REFERENCES[1:]))
         on_cores = max(1, sum(not pinning.devices for pinning in pinnings))
         return [replace(pinning, concurrency=math.ceil(pinning.concurrency / on_cores)) for pinning in pinnings]
+
+
+def _is_plain_cpu(backend: Setup, name: str) -> bool:
+    return name == "cpu" and backend.library is None

@@ -1,5 +1,6 @@
 """A runner's process, from the outside."""
 
+import json
 import os
 import select
 import signal
@@ -9,14 +10,15 @@ import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from pydantic import ValidationError
 
-from lockstep_engine import protocol
-from lockstep_engine.backends import BuiltIn
+from lockstep_engine import isolation, protocol
+from lockstep_engine.backends import Setup
 
-_INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR")
+_INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH")
 _INHERITED_PREFIXES = (
     "CUDA_",
     "HIP_",
@@ -38,23 +40,24 @@ class Died(Exception):
     """The process is gone, or no longer makes sense."""
 
 
-def runner_environment(backend: BuiltIn, devices: Sequence[int], own: Mapping[str, str]) -> dict[str, str]:
+def runner_environment(backend: Setup, devices: Sequence[int], own: Mapping[str, str]) -> dict[str, str]:
     """Only what drivers and compilers read. Credentials can go by any name, so this lists what passes."""
-    inherited = {
-        name: value for name, value in own.items() if name in _INHERITED or name.startswith(_INHERITED_PREFIXES)
-    }
+    named = (*_INHERITED, *own.get("LOCKSTEP_RUNNER_VARIABLES", "").replace(",", " ").split())
+    inherited = {name: value for name, value in own.items() if name in named or name.startswith(_INHERITED_PREFIXES)}
     return inherited | backend.environment(devices, inherited)
 
 
 class RunnerProcess:
-    def __init__(self, backend: BuiltIn, devices: Sequence[int]) -> None:
-        environment = runner_environment(backend, devices, os.environ)
+    def __init__(self, backend: Setup, devices: Sequence[int], scratch: Path) -> None:
+        environment = runner_environment(backend, devices, os.environ) | {"TMPDIR": str(scratch)}
+        environment.setdefault("TPU_LOG_DIR", str(scratch))
+        command = [sys.executable, "-P", "-m", "lockstep_engine.runner", json.dumps(backend.choices)]
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (`reap` closes it)
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_STALL_SECONDS)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "lockstep_engine.runner", backend.name, str(theirs.fileno())],
+                [*(isolation.PREFIX if backend.needs_isolation else ()), *command, str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # Nothing is written: the runner dies when it closes.

@@ -1,10 +1,13 @@
 """Keeps one runner warm, and turns its crashes, hangs and blow-ups into verdicts."""
 
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
-from lockstep_engine.backends import BuiltIn
+from lockstep_engine.backends import Setup
 from lockstep_engine.protocol import Job
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.refusals import Conflict
@@ -31,18 +34,30 @@ class Abandoned(Exception):
 class Supervisor:
     """For one thread at a time."""
 
-    def __init__(self, backend: BuiltIn, devices: Sequence[int]) -> None:
+    def __init__(self, backend: Setup, devices: Sequence[int]) -> None:
         self._backend, self._devices = backend, devices
         self._runner: RunnerProcess | None = None
         self._fingerprint: Fingerprint | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def _folder(self) -> Path:
+        """Its runners' temporary folder. It outlasts a runner, which may die with files open."""
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True)
+        return Path(self._scratch.name)
+
+    @property
+    def _dump(self) -> Path:
+        return self._folder / "dump"
 
     def launch(self) -> RunnerProcess:
         """Starts a runner unless one is alive, and does not wait for it."""
         if self._runner is None or not self._runner.alive:
-            self.close()
+            if self._runner is not None:
+                self._reap(self._runner)
             if obstacle := self._backend.obstacle():
                 raise CannotServe(obstacle)
-            self._runner = RunnerProcess(self._backend, self._devices)
+            self._runner = RunnerProcess(self._backend, self._devices, self._folder)
         return self._runner
 
     def ready(self, wanted: Wanted = lambda: True) -> Fingerprint:
@@ -66,17 +81,26 @@ class Supervisor:
         self, job: Job, tensors: Collection[bytes] = (), wanted: Wanted = lambda: True
     ) -> tuple[Outcome | str, list[bytes]]:
         """The job's outcome with the tensors to keep, or the name of the reference that it needs first."""
-        outcome, blobs, lost = self._attempt(job, tensors, wanted)
-        if lost:  # An earlier case may have corrupted or bloated the runner, and this one is not to blame.
-            outcome, blobs, _ = self._attempt(job, tensors, wanted)
+        job = job.model_copy(update={"dump_to": self._dump})
+        try:
+            outcome, blobs, lost = self._attempt(job, tensors, wanted)
+            # An earlier case may have corrupted or bloated the runner, and this one is not to blame. Or the compiler
+            # may have dumped all that the checks need, before it died or hung.
+            if lost:
+                outcome, blobs, _ = self._attempt(job, tensors, wanted)
+        finally:
+            shutil.rmtree(self._dump, ignore_errors=True)
         return outcome, blobs
 
     def close(self) -> None:
         if self._runner is not None:
             self._reap(self._runner)
+        if self._scratch is not None:
+            self._scratch.cleanup()
+            self._scratch = None
 
     def _attempt(self, job: Job, tensors: Collection[bytes], wanted: Wanted) -> tuple[Outcome | str, list[bytes], bool]:
-        """Also says whether the runner was lost to a crash or to its memory limit."""
+        """Also says whether another attempt may fare better."""
         fingerprint = self.ready(wanted)
         assert self._runner is not None
         runner, stage = self._runner, _FIRST_STAGE
@@ -109,11 +133,8 @@ class Supervisor:
                     message = f"the runner's memory grew past {job.limits.name('job_bytes')}"
                     return stopped(Verdict.ERROR, message), [], True
                 elif time.monotonic() > deadline:
-                    return (
-                        stopped(Verdict.TIMEOUT, f"still at the {stage} stage after {job.seconds:g} s"),
-                        [],
-                        False,
-                    )
+                    message = f"still at the {stage} stage after {job.seconds:g} s"
+                    return stopped(Verdict.TIMEOUT, message), [], not job.case.executes and self._dump.exists()
                 elif not wanted():
                     self._reap(runner)
                     raise Abandoned

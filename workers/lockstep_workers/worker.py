@@ -8,7 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
+from lockstep_engine.backends import check_pool_name
 from lockstep_engine.protocol import Job
 from lockstep_schemas.limits import Limits
 from lockstep_store import fleet, leases, references
@@ -54,6 +56,7 @@ class Worker:
             for supervisor in self._supervisors:
                 self.fingerprint = supervisor.ready()
                 self._idle.put(supervisor)
+            check_pool_name(replace(self.pinning.backend, platform=self.fingerprint.platform), self.pinning.name)
             stack.callback(self._sign_off)
             for name, own_queue in self.queues.items():
                 place = (socket.gethostname(), os.getpid(), self.pinning.devices, self.pinning.concurrency)
@@ -106,7 +109,7 @@ class Worker:
         """With the outputs of its reference, if that has answered."""
         asker = lease.gives and references.asker(self._store, lease.gives)
         answer = references.answer_of(self._store, lease.needs) if lease.needs else None
-        case = leases.case_of(self._store, lease).on(*asker or (lease.backend, self.pinning.backend.platform))
+        case = leases.case_of(self._store, lease).on(*asker or (lease.backend, self.fingerprint.platform))
         job = Job(
             case=case.for_reference() if lease.gives else case,
             limits=self._limits,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, operate, run, show
+from lockstep.cli import backends, compiler, doctor, operate, run, show
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(show.show)
+app.command()(compiler.passes)
+app.command()(doctor.doctor)
 app.add_typer(backends.app, name="backends")
 app.command()(operate.serve)
 app.command()(operate.worker)

@@ -78,6 +78,7 @@ def _errors(absolute: float | None, relative: float | None, ulp: int | None) -> 
 
 
 def _provenance(result: Result) -> Iterator[str]:
+    yield from (f"checks[{index}], {each.subject}: {each.state}" for index, each in enumerate(result.checks))
     yield from _tensors("input", result.inputs)
     yield from _tensors("output", result.outputs)
     theirs, drawn = result.reference_fingerprint, result.generated
@@ -88,6 +89,7 @@ def _provenance(result: Result) -> Iterator[str]:
         "module": result.route and _ROUTES[result.route],
         "lifted": result.lifted and f"{result.lifted} of its constants became the last inputs",
         "folded": result.folded and "the compiler reduced the program to constants",
+        "texts, for --stage": ", ".join(each.name for each in result.artifacts),
         "timings": ", ".join(f"{stage} {seconds * 1000:.1f} ms" for stage, seconds in result.timings.items()),
         "worker": result.fingerprint and described(result.fingerprint),
     }

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lockstep.cli.hosting import Hosting
 from lockstep.cli.settings import Settings
-from lockstep_engine.backends import built_in
 from lockstep_schemas.backend import REFERENCES, Backend
+from lockstep_schemas.case import Case
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.result import Result, ResultPage, ResultSummary
@@ -55,6 +56,12 @@ class Local:
     def output(self, result_id: int, index: int) -> Array:
         return results.get_tensor(self._store, result_id, "outputs", index).array()
 
+    def artifact(self, result_id: int, name: str) -> str:
+        return results.get_artifact(self._store, result_id, name)
+
+    def case(self, result_id: int) -> Case:
+        return results.get_case(self._store, result_id)
+
     def backends(self) -> list[Backend]:
         return fleet.list_backends(self._store)
 
@@ -63,15 +70,17 @@ class Local:
 
 
 @contextmanager
-def running(request: RunRequest) -> Iterator[tuple[Local, str]]:
+def running(request: RunRequest, how: Hosting) -> Iterator[tuple[Local, str]]:
     """Submits `request` to workers that take only its jobs, and gives the run's id."""
     settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
     request.enforce(limits)
-    views = (case.on(name, built_in(name).platform) for case in request.cases for name in request.backends)
-    by_default = any(view.expect.outputs is None and view.expect.error is None for view in views)
+    setups = how.setups([*request.backends, *request.references])
+    views = (case.on(each.name, each.platform) for case in request.cases for each in setups if each.executes)
+    if any(view.executes and view.expect.outputs is None and view.expect.error is None for view in views):
+        setups += Hosting().setups(REFERENCES)
     pinnings = [
         replace(pinning, concurrency=min(pinning.concurrency, len(request.cases)))
-        for pinning in Pinning.sharing_a_host([*request.backends, *request.references, *REFERENCES * by_default])
+        for pinning in Pinning.sharing_a_host(setups)
     ]
     with closing(settings.embedded_store()) as store:
         workers = [Worker(store, pinning, limits, private) for pinning in pinnings]

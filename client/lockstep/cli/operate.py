@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lockstep.cli import hosting
 from lockstep.cli.settings import Settings
 from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.limits import Limits
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("lockstep")
 token = typer.Typer(no_args_is_help=True, help="Make bearer tokens.")
+Devices = Annotated[str | None, typer.Option(metavar="0,1", help="The accelerators to use. By default, the first.")]
 
 
 def serve(
@@ -35,7 +37,7 @@ def serve(
             "--backend",
             "-b",
             metavar="NAME",
-            help="For an embedded server. By default, all that this host has.",
+            help="For an embedded server. By default, all that this host can execute on.",
         ),
     ] = None,
 ) -> None:
@@ -75,15 +77,11 @@ def serve(
 
 
 def worker(
-    backend: Annotated[
-        str, typer.Argument(help="cpu, cpu-avx2, cpu-sse4, interpreter, cpu-stepwise, cuda, rocm or tpu.")
-    ],
+    backend: Annotated[str, typer.Argument(help="One that `lockstep doctor` lists, or a name for a --plugin.")],
     name: Annotated[
         str | None, typer.Option(help="The name that runs ask for, such as cuda-a100. By default, BACKEND.")
     ] = None,
-    devices: Annotated[
-        str | None, typer.Option(metavar="0,1", help="The accelerators to use. By default, the first.")
-    ] = None,
+    devices: Devices = None,
     concurrency: Annotated[
         int | None,
         typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one for each core, up to 8."),
@@ -94,6 +92,10 @@ def worker(
     check: Annotated[
         bool, typer.Option("--check", help="Start nothing. Exit with 0 if such a worker is live on this host.")
     ] = False,
+    target: hosting.Target = None,
+    plugin: hosting.Plugin = None,
+    plugin_options: hosting.PluginOptions = None,
+    custom_calls: hosting.CustomCalls = None,
 ) -> None:
     """Run one backend's jobs. Needs LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL."""
     from lockstep_store import fleet
@@ -103,7 +105,8 @@ def worker(
 
     _become_a_service()
     name = name and checked(BackendName, name, "--name")
-    pinning = Pinning.of(backend, name, _indices(devices), concurrency, references=references)
+    setup = hosting.Hosting(target, plugin, plugin_options, custom_calls).setup(backend)
+    pinning = Pinning.of(setup, name, indices(devices), concurrency, references=references)
     if obstacle := pinning.backend.obstacle():
         raise Conflict(obstacle)
     settings = Settings.read()
@@ -141,7 +144,7 @@ def create(
         print(tokens.create(store, checked(Name, name, "NAME")))
 
 
-def _indices(devices: str | None) -> tuple[int, ...]:
+def indices(devices: str | None) -> tuple[int, ...]:
     if devices is None:
         return ()
     if not re.fullmatch(r"[0-9]+(, ?[0-9]+)*", devices):
@@ -174,7 +177,7 @@ def _workers(
     from lockstep_workers.pinning import Pinning
     from lockstep_workers.worker import Worker
 
-    pinnings = Pinning.sharing_a_host([*map(str.lower, backends or servable()), *REFERENCES])
+    pinnings = Pinning.sharing_a_host(hosting.Hosting().setups([*(backends or servable()), *REFERENCES]))
     with working([Worker(store, pinning, limits) for pinning in pinnings]) as wake:
         log.info("embedded, with the backends %s", ", ".join(name for each in pinnings for name in each.pools))
         yield wake

@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lockstep.cli import report, selection
+from lockstep.cli import hosting, report, selection
 from lockstep.cli.source import AsJson, Server, Source, submitted
 from lockstep_schemas.case import Distribution
 from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES
@@ -49,6 +49,13 @@ def run(
     fill_elided: Annotated[
         bool, _judging("--fill-elided", help="Fill the constants that were printed as {...} from the seed.")
     ] = False,
+    keep: Annotated[
+        list[str] | None, _judging(metavar="STAGE", help="Keep the text of this stage, or the module after this pass.")
+    ] = None,
+    target: hosting.Target = None,
+    plugin: hosting.Plugin = None,
+    plugin_options: hosting.PluginOptions = None,
+    custom_calls: hosting.CustomCalls = None,
     server: Server = None,
     suite: Annotated[str, typer.Option(metavar="NAME", help="The name that the run is filed under.")] = "default",
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as branch=main.")] = None,
@@ -66,10 +73,10 @@ def run(
     if not cases:
         sought = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
         raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {sought} and XLA's dumps")
-    generating = {"seed": seed, "distribution": distribution, "iterations": iterations}
+    fields = {"seed": seed, "distribution": distribution, "iterations": iterations, "keep": keep}
     cases = selection.amended(
         selection.matching(cases, patterns) if patterns else cases,
-        {"inputs": selection.tensor_files(inputs or [], "--inputs"), "fill_elided": fill_elided or None, **generating},
+        {"inputs": selection.tensor_files(inputs or [], "--inputs"), "fill_elided": fill_elided or None, **fields},
         {"outputs": selection.tensor_files(outputs or [], "--outputs"), "reference": reference},
     )
     request = run_request(
@@ -83,7 +90,8 @@ def run(
     )
     for line in selection.misspellings(cases, request.backends):
         _note(line)
-    with _interruptions() as interrupted, submitted(request, server) as (source, run_id):
+    how = hosting.Hosting(target, plugin, plugin_options, custom_calls)
+    with _interruptions() as interrupted, submitted(request, server, how) as (source, run_id):
         finished = _watch(source, run_id, interrupted)
         report.print_run(source, finished, as_json=as_json, every_row=every_row)
     raise typer.Exit(0 if finished.conclusion == "success" else 1)

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from lockstep.cli import report
+from lockstep.cli import compiler, hosting, report
 from lockstep.cli.explanation import explanation
 from lockstep.cli.source import AsJson, Server, Source, opened
+from lockstep_schemas.model import printable
 from lockstep_schemas.npy import to_npy
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.result import Result
@@ -27,13 +28,20 @@ def show(
         Path | None,
         typer.Option(metavar="FOLDER", help="Write a result's inputs and outputs there, as .npy."),
     ] = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(metavar="STAGE|PASS", help="Print optimized, llvm, ptx or asm, or the module after a pass."),
+    ] = None,
+    target: hosting.Target = None,
+    plugin: hosting.Plugin = None,
+    plugin_options: hosting.PluginOptions = None,
     every_row: report.EveryRow = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's matrix, one result in full, or the latest runs."""
     is_result = what is not None and what.isascii() and what.isdigit()
-    if save and not is_result:
-        raise Invalid("--save needs a result's number")
+    if (save or stage) and not is_result:
+        raise Invalid(f"{'--save' if save else '--stage'} needs a result's number")
     with opened(server) as source:
         if what is None:
             _print_latest(source, as_json)
@@ -41,7 +49,10 @@ def show(
             result = source.result(int(what))
             if save:
                 _save(source, result, save)
-            if as_json:
+            if stage:
+                text = compiler.text_of(source, result, stage, server, hosting.Hosting(target, plugin, plugin_options))
+                print(json.dumps({"text": text}) if as_json else printable(text).rstrip("\n"))
+            elif as_json:
                 print(result.model_dump_json(indent=2))
             else:
                 report.terminal().print(explanation(result, in_full=True), soft_wrap=True)

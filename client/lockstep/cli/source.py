@@ -6,10 +6,13 @@ from typing import Annotated, Protocol
 
 import typer
 
+from lockstep.cli.hosting import Hosting
 from lockstep.cli.settings import Settings
 from lockstep.client import Client
 from lockstep_schemas.backend import REFERENCES, Backend
+from lockstep_schemas.case import Case
 from lockstep_schemas.dtypes import Array
+from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.result import Result, ResultSummary
 from lockstep_schemas.run import Run, RunRequest
 
@@ -30,6 +33,8 @@ class Source(Protocol):
     def result(self, result_id: int) -> Result: ...
     def input(self, result_id: int, index: int) -> Array: ...
     def output(self, result_id: int, index: int) -> Array: ...
+    def artifact(self, result_id: int, name: str) -> str: ...
+    def case(self, result_id: int) -> Case: ...
     def backends(self) -> list[Backend]: ...
     def retire(self, backend: str) -> None: ...
 
@@ -47,15 +52,17 @@ def opened(server: str | None) -> Iterator[Source]:
 
 
 @contextmanager
-def submitted(request: RunRequest, server: str | None) -> Iterator[tuple[Source, str]]:
+def submitted(request: RunRequest, server: str | None, how: Hosting | None = None) -> Iterator[tuple[Source, str]]:
     """Gives the run's id too."""
+    if server and how:
+        raise Invalid("--target, --plugin and --custom-call set up a backend on this host; give them to its worker")
     if server:
         with Client(server) as client:
             yield client, client.submit(**dict(request)).id
     else:
         from lockstep.cli.local import running
 
-        with running(request) as started:
+        with running(request, how or Hosting()) as started:
             yield started
 
 

@@ -1,13 +1,14 @@
 """The one corner that touches jax and jaxlib's private modules, and that knows their versions.
 
-Importing it reads the environment that `BuiltIn.environment` made. It is tested on jaxlib 0.10 to 0.12.
+Importing it reads the environment that `Setup.environment` made. It is tested on jaxlib 0.10 to 0.12.
 """
 
 from lockstep_engine.xla.artifacts import Export, read_export, read_portable
-from lockstep_engine.xla.device import Device, Devices, Executable, load_lapack
+from lockstep_engine.xla.device import Device, Devices, Executable, Options, load_lapack
 from lockstep_engine.xla.hlo import Hlo
+from lockstep_engine.xla.opening import open_device
 from lockstep_engine.xla.stablehlo import bytecode, evaluate, ir, mlir_context, refine_shapes, run_passes
-from lockstep_engine.xla.verbatim import compile_verbatim
+from lockstep_engine.xla.verbatim import compile_verbatim, takes_hlo
 from lockstep_engine.xla.versions import JAX_VERSION, JAXLIB_VERSION, LATE_BARRIERS, MOST_INTERPRETED_REPLICAS
 
 __all__ = [
@@ -20,14 +21,17 @@ __all__ = [
     "Executable",
     "Export",
     "Hlo",
+    "Options",
     "bytecode",
     "compile_verbatim",
     "evaluate",
     "ir",
     "load_lapack",
     "mlir_context",
+    "open_device",
     "read_export",
     "read_portable",
     "refine_shapes",
     "run_passes",
+    "takes_hlo",
 ]

@@ -1,7 +1,8 @@
 """Compiling and running, through a platform's PJRT client."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,15 @@ import jax
 import jaxlib.lapack
 import numpy as np
 from jax.experimental.layout import Format, Layout
-from jaxlib import _hlo, _jax, xla_client
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 
 from lockstep_engine.refusal import Unsupported
 from lockstep_engine.shards import Tiling
 from lockstep_engine.xla.errors import as_refusal
 from lockstep_engine.xla.hlo import Hlo
+from lockstep_engine.xla.pjrt import Plugin
 from lockstep_schemas.dtypes import Array
-
-MOST_VIRTUAL_DEVICES = 256
 
 Options = Mapping[str, bool | int | str]
 
@@ -39,6 +39,8 @@ class Devices:
 
 @dataclass(frozen=True)
 class Executable:
+    """A plugin need not describe its executables, so each question about one has an answer for when it does not."""
+
     _loaded: Any
     _devices: Sequence[Any]
     _wanted: Devices
@@ -46,19 +48,21 @@ class Executable:
     @property
     def memory_bytes(self) -> int:
         """What one execution needs, by the compiler's plan."""
-        plan = self._loaded.get_compiled_memory_stats()
+        if (plan := _asked(self._loaded.get_compiled_memory_stats)) is None:
+            return 0
         sizes = (plan.argument_size_in_bytes, plan.output_size_in_bytes, plan.temp_size_in_bytes)
         share_the_host = self._devices[0].platform == "cpu"
         return int(sum(sizes) - plan.alias_size_in_bytes) * (len(self._devices) if share_the_host else 1)
 
     @property
-    def optimized(self) -> Hlo:
-        return Hlo(self._loaded.hlo_modules()[0])
+    def optimized(self) -> Hlo | None:
+        modules = _asked(self._loaded.hlo_modules)
+        return Hlo(modules[0]) if modules else None
 
     def run(self, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]]) -> list[list[Array]]:
         """The outputs of each replica, or of each device if no partitioner split them. `shapes` are theirs."""
         with as_refusal():
-            layouts = self._loaded.get_parameter_layouts() if inputs else []
+            layouts = (inputs and _asked(self._loaded.get_parameter_layouts)) or [None] * len(inputs)
             if len(self._devices) == 1:
                 arguments = [_put(*each, self._devices[0]) for each in zip(inputs, layouts, strict=True)]
                 return [[np.asarray(output) for output in self._loaded.execute(arguments)]]
@@ -91,6 +95,12 @@ class Executable:
         return [_tiling(sharding, shape, everyone) for sharding, shape in zip(shardings, shapes, strict=True)]
 
 
+def _asked(question: Callable[[], Any]) -> Any:
+    with suppress(jax.errors.JaxRuntimeError):
+        return question()
+    return None
+
+
 def _tiling(proto: Any, shape: tuple[int, ...], everyone: Sequence[int]) -> Tiling:
     sharding = _hlo.HloSharding.from_proto(proto)
     if sharding.is_replicated() or sharding.is_maximal():
@@ -103,48 +113,60 @@ def _tiling(proto: Any, shape: tuple[int, ...], everyone: Sequence[int]) -> Tili
 def _put(array: Array, pjrt_layout: Any, device: Any) -> Any:
     """An executable reads its argument in its own layout, whichever the argument has."""
     argument = jax.device_put(array, device)
-    layout = Layout.from_pjrt_layout(pjrt_layout)
-    if array.ndim > 1 and layout.major_to_minor != argument.format.layout.major_to_minor:
-        return jax.device_put(argument, Format(layout, argument.sharding))
-    return argument
+    if array.ndim < 2 or pjrt_layout is None:
+        return argument
+    layout, held = Layout.from_pjrt_layout(pjrt_layout), argument.format.layout
+    if layout.major_to_minor == (held.major_to_minor if held else tuple(range(array.ndim))):
+        return argument
+    return jax.device_put(argument, Format(layout, argument.sharding))
 
 
 class Device:
-    """The visible devices of a platform."""
+    """The visible devices of a platform, or the description of some that a compiler can work from."""
 
-    def __init__(self, platform: str) -> None:
-        self._visible = jax.local_devices(backend=platform)
-        self.platform = platform
-        self.kind: str = self._visible[0].device_kind
-        self.runtime: str = " ".join(self._visible[0].client.platform_version.split())
+    def __init__(
+        self,
+        visible: Sequence[Any],
+        plugin: Plugin | None = None,
+        custom_calls: Sequence[str] = (),
+        *,
+        executes: bool = True,
+        more: Callable[[int], Sequence[Any]] | None = None,
+        most: int | None = None,
+    ) -> None:
+        """`more` makes devices beyond the visible ones, up to `most`. `custom_calls` are allowed by the operator."""
+        self._visible, self._more, self._most = visible, more, most or len(visible)
+        self.plugin, self.custom_calls, self.executes = plugin, custom_calls, executes
+        client = visible[0].client
+        self.platform: str = client._raw_platform.lower()  # `platform` says gpu for both CUDA and ROCm.
+        self.kind: str = visible[0].device_kind
+        self.runtime: str = " ".join(client.platform_version.split())
 
     def admit(self, wanted: Devices) -> None:
         """XLA would compile the module for fewer devices without complaint, and that is another program."""
-        have = MOST_VIRTUAL_DEVICES if self.platform == "cpu" else len(self._visible)
-        if wanted.count > have:
-            advice = "" if self.platform == "cpu" else "; a worker gets more with --devices"
-            raise Unsupported(f"the module needs {wanted.count} devices, and this worker has {have}{advice}")
+        if wanted.count > self._most:
+            advice = "" if self._more else f"; a worker gets more with --{'devices' if self.executes else 'target'}"
+            raise Unsupported(f"the module needs {wanted.count} devices, and this worker has {self._most}{advice}")
 
-    def compile(self, module: ir.Module, options: Options, wanted: Devices, *, tupled: bool = False) -> Executable:
+    def compile(self, module: ir.Module, options: Options, wanted: Devices, base: Any = None) -> Executable:
+        """`base` is the `CompileOptions` to start from."""
         self.admit(wanted)
-        devices = self._visible[: wanted.count] if wanted.count <= len(self._visible) else _virtual(wanted.count)
-        compile_options = _jax.CompileOptions()
+        pool = self._more(wanted.count) if self._more and wanted.count > len(self._visible) else self._visible
+        devices = pool[: wanted.count]
+        compile_options = base or _jax.CompileOptions()
         compile_options.env_option_overrides = list(options.items())
-        compile_options.parameter_is_tupled_arguments = tupled
         compile_options.num_replicas, compile_options.num_partitions = wanted.replicas, wanted.partitions
         ids = np.reshape([device.id for device in devices], (wanted.replicas, wanted.partitions))
         compile_options.device_assignment = _jax.DeviceAssignment.create(ids)
         build = compile_options.executable_build_options
         build.use_spmd_partitioning = wanted.partitions > 1
         build.use_shardy_partitioner = wanted.partitioner == "shardy"
+        client = devices[0].client
         with as_refusal():
-            loaded = devices[0].client.compile_and_load(module, _jax.DeviceList(tuple(devices)), compile_options)
-        return Executable(loaded, devices, wanted)
-
-
-@functools.lru_cache(maxsize=2)
-def _virtual(count: int) -> list[Any]:
-    return list(xla_client.make_cpu_client(num_devices=count).devices())
+            made = (client.compile_and_load if self.executes else client.compile)(
+                module, _jax.DeviceList(tuple(devices)), compile_options
+            )
+        return Executable(made, devices, wanted)
 
 
 @functools.cache

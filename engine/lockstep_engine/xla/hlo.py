@@ -104,9 +104,29 @@ class Hlo:
         entry = next(each for each in self.module.computations() if each.name == name)
         return not any(each.opcode.name == "kParameter" and each.users() for each in entry.instructions())
 
+    @cached_property
+    def signature(self) -> Any:
+        """A `ProgramShape`, with the entry's layouts."""
+        return _hlo.XlaComputation(self.proto).program_shape()
+
+    @property
+    def has_plain_signature(self) -> bool:
+        """Whether it takes static arrays, and returns one or a flat tuple of them."""
+        shapes = [*self.signature.parameter_shapes(), *_members(self.signature.result_shape())]
+        return all(each.is_array() and each.is_static() for each in shapes)
+
+    def entry_layouts(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Minor to major, of the parameters and of the results, with tuples flattened."""
+        parameters = [layout for each in self.signature.parameter_shapes() for layout in _layouts(each)]
+        return parameters, _layouts(self.signature.result_shape())
+
+    @property
+    def instruction_names(self) -> set[str]:
+        return {each.name for computation in self.module.computations() for each in computation.instructions()}
+
     def unpacked(self) -> "Hlo":
         """If it returns a tuple of one, the same module returning that one. No stub can return such a tuple."""
-        result = _hlo.XlaComputation(self.proto).program_shape().result_shape()
+        result = self.signature.result_shape()
         if not result.is_tuple() or len(result.tuple_shapes()) != 1:
             return self
         options = _hlo.HloPrintOptions()
@@ -118,19 +138,31 @@ class Hlo:
         computations = before.partition("\n")[2] + entry.replace(f"ROOT {root}", root)
         return self.parse(f"{header}\n{computations}{member}\n}}{after}")
 
-    def stub(self) -> tuple[str, bool]:
-        """StableHLO of the same signature that computes nothing, and whether its arguments are one tuple."""
-        signature = _hlo.XlaComputation(self.proto).program_shape()
-        parameters, result = signature.parameter_shapes(), signature.result_shape()
-        tupled = len(parameters) == 1 and parameters[0].is_tuple()
-        types = map(_tensor, parameters[0].tuple_shapes() if tupled else parameters)
-        results = [_tensor(each) for each in (result.tuple_shapes() if result.is_tuple() else [result])]
+    @property
+    def is_tupled(self) -> bool:
+        """Whether its arguments are one tuple."""
+        return [each.is_tuple() for each in self.signature.parameter_shapes()] == [True]
+
+    def stub(self) -> str:
+        """StableHLO of the same signature that computes nothing."""
+        parameters = self.signature.parameter_shapes()
+        types = map(_tensor, parameters[0].tuple_shapes() if self.is_tupled else parameters)
+        results = list(map(_tensor, _members(self.signature.result_shape())))
         arguments = ", ".join(f"%p{index}: {type_}" for index, type_ in enumerate(types))
         values, returned = ", ".join(f"%r{index}" for index in range(len(results))), ", ".join(results)
-        text = f"""func.func @main({arguments}) -> ({returned}) {{
+        return f"""func.func @main({arguments}) -> ({returned}) {{
           {values and f"{values} = "} stablehlo.custom_call @stub() : () -> ({returned})
           "func.return"({values}) : ({returned}) -> () }}"""
-        return text, tupled
+
+
+def _members(shape: Any) -> list[Any]:
+    return list(shape.tuple_shapes()) if shape.is_tuple() else [shape]
+
+
+def _layouts(shape: Any) -> list[list[int]]:
+    if shape.is_tuple():
+        return [layout for member in shape.tuple_shapes() for layout in _layouts(member)]
+    return [list(shape.layout().minor_to_major()) if shape.is_array() else []]
 
 
 def _tensor(shape: Any) -> str:

@@ -1,0 +1,54 @@
+"""A backend's setup to its device: jaxlib's CPU, a plugin's client, or a plugin's compiler alone."""
+
+import functools
+import math
+import signal
+from typing import Any
+
+import jax
+from jaxlib import _jax, xla_client
+
+from lockstep_engine import isolation, targets
+from lockstep_engine.backends import Setup
+from lockstep_engine.xla.device import Device
+from lockstep_engine.xla.pjrt import Plugin
+
+MOST_VIRTUAL_DEVICES = 256
+_GPUS_A_HOST = 8
+_NAME = "lockstep"
+"""By which jaxlib knows a plugin that jax did not find by itself."""
+
+
+def open_device(setup: Setup) -> Device:
+    library = setup.plugin_file()
+    if library is None:
+        return Device(jax.local_devices(backend="cpu"), more=_virtual, most=MOST_VIRTUAL_DEVICES)
+    if setup.needs_isolation and not isolation.has_no_network():
+        raise ValueError("without a TPU, libtpu is loaded only in an empty network namespace")
+    plugin = Plugin(library)
+    if setup.library is None and setup.executes:  # jax registers its own kernels with a plugin that it finds.
+        return Device(jax.local_devices(backend=setup.platform), plugin, setup.custom_calls)
+    c_api = xla_client.load_pjrt_plugin_dynamically(_NAME, str(library))
+    xla_client.initialize_pjrt_plugin(_NAME)
+    if setup.needs_isolation:  # libtpu has installed a crash reporter.
+        for fatal in (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV):
+            signal.signal(fatal, signal.SIG_DFL)
+    options = dict(setup.library_options)
+    if setup.target is None:
+        return Device(xla_client.make_c_api_client(_NAME, options).local_devices(), plugin, setup.custom_calls)
+    if setup.platform not in targets.GPUS:
+        topology = _jax.get_c_api_topology(c_api, targets.TPU_TOPOLOGIES.get(setup.target, setup.target), options)
+        return Device(topology._make_compile_only_devices(), plugin, executes=False)
+    options["target_config"] = targets.gpu_config(setup.platform, setup.target)
+
+    @functools.cache
+    def gpus(count: int) -> list[Any]:
+        shape = f"1x{math.ceil(count / _GPUS_A_HOST)}x{min(count, _GPUS_A_HOST)}"
+        return list(_jax.get_c_api_topology(c_api, "", {**options, "topology": shape})._make_compile_only_devices())
+
+    return Device(gpus(1), plugin, executes=False, more=gpus, most=MOST_VIRTUAL_DEVICES)
+
+
+@functools.lru_cache(maxsize=2)
+def _virtual(count: int) -> list[Any]:
+    return list(xla_client.make_cpu_client(num_devices=count).devices())
