@@ -4,6 +4,7 @@ from contextlib import closing
 import hypothesis
 import pytest
 
+from lockstep_engine import host
 from lockstep_engine.backends import BUILT_INS
 from lockstep_migrations import migrate
 from lockstep_store.database import Store
@@ -21,7 +22,17 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("device"):
         if obstacle := BUILT_INS[mark.args[0]].obstacle():
-            pytest.skip(obstacle)
+            lacking(obstacle, installable=mark.args[0] in ("cuda-aot", "tpu-aot"))
+
+
+def lacking(reason, *, installable=True):
+    (pytest.fail if installable and os.environ.get("REQUIRE_INSTALLS") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def cpu_plugin():
+    """OpenXLA's build of the CPU as a PJRT plugin, which stands for any vendor's."""
+    return host.installed_file("xla_plugins/*/xla_cpu_pjrt.so") or lacking("`make compilers` installs a plugin")
 
 
 @pytest.fixture(scope="session")

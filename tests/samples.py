@@ -59,3 +59,14 @@ def submit(store, cases, backends=("cpu",), origin=None, **more):
         cases = [passing(f"case-{number}") for number in range(cases)]
     request = run_request({"cases": cases, "backends": list(backends), **more})
     return submission.submit(store, request, Limits(), origin or submission.Origin())
+
+
+SQUARE = "HloModule m\nENTRY e { x = f32[8] parameter(0)\n ROOT square = f32[8] multiply(x, x) }"
+REPEATS = """ENTRY e { x = f32[8] parameter(0)
+  once = f32[8] sine(x)
+  again = f32[8] sine(x)
+  ROOT quotient = f32[8] atan2(once, again) }"""
+UNKNOWN_CALL = """HloModule m, entry_computation_layout={(f32[8,128]{0,1})->f32[8,128]{1,0}}
+ENTRY e { x = f32[8,128] parameter(0)
+  ROOT y = f32[8,128]{0,1} custom-call(x), custom_call_target="nobodys",
+    operand_layout_constraints={f32[8,128]{0,1}} }"""

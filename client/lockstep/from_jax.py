@@ -29,7 +29,8 @@ def case_from_jax(
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     exported = jax.export.export(jitted, platforms=list(platforms))(*args, **kwargs or {})
     # The module alone, since serializing the whole export needs each pytree class to be registered for that.
-    case = {"name": exported.fun_name, "module_base64": exported.mlir_module_serialized}
+    name = exported.fun_name if exported.fun_name.isidentifier() else None
+    case = {"name": name, "module_base64": exported.mlir_module_serialized}
     case["platform_index" if len(exported.platforms) > 1 else "only_on"] = list(exported.platforms)
 
     def value(leaf: Any, type_: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lockstep_engine import mlir
-from lockstep_engine.refusal import Refusal
+from lockstep_engine.refusal import Mistaken
 from lockstep_engine.xla import ir
 from lockstep_schemas.dtypes import Array, TensorType, element_type
 
@@ -31,7 +31,7 @@ def filled_hlo(text: str, fill: Fill | None) -> tuple[str, list[str]]:
         constant = _HLO_CONSTANT.search(code, max(done, ellipsis.start() - 2000), ellipsis.start())
         if fill is None or constant is None or constant["element"] is None:
             what = f"constant {constant['name']}" if constant else "a literal"
-            raise Refusal(
+            raise Mistaken(
                 f"{what} was printed as {{...}}, so its values are lost; "
                 "dump the module again with --xla_dump_large_constants" + ("" if fill else f", {_OR_ELSE}"),
                 code.count("\n", 0, ellipsis.start()) + 1,
@@ -53,7 +53,7 @@ def filled_mlir(text: str, fill: Fill | None) -> tuple[str, list[str]]:
     def values(found: re.Match[str]) -> str:
         line = code.count("\n", 0, found.start()) + 1
         if fill is None:
-            raise Refusal(
+            raise Mistaken(
                 "a constant was printed as __elided__, so its values are lost; "
                 f"print the module again without --mlir-elide-elementsattrs-if-larger, {_OR_ELSE}",
                 line,

@@ -7,6 +7,8 @@ from lockstep_engine import mlir
 from lockstep_engine.refusal import Refusal
 from lockstep_engine.xla import ir
 
+_WRAPPED = "_wrapped_jax_export_main"
+
 
 def functions(module: ir.Module) -> dict[str | None, ir.Operation]:
     """The functions that have a body, by name."""
@@ -58,6 +60,15 @@ def parameter_names(entry: ir.Operation) -> list[str | None]:
     arguments = mlir.body(entry).arguments
     found = (re.match(r'loc\("([^"]+)"[()]', str(argument.location)) for argument in arguments)
     return [name[1].replace("\\\\", "") if name else None for name in found]
+
+
+def name_as_callee_does(module: ir.Module, entry: ir.Operation) -> None:
+    """An export with symbolic shapes has a nameless entry, which works the sizes out and calls the function proper."""
+    for call in mlir.children(entry):
+        if mlir.text_attribute(call, "callee") == _WRAPPED and (callee := functions(module).get(_WRAPPED)):
+            for operand, named in zip(call.operands, mlir.body(callee).arguments, strict=True):
+                if mlir.producer(operand) is None and str(operand.location) == "loc(unknown)":
+                    ir.BlockArgument(operand).set_location(named.location)
 
 
 def add_parameter(entry: ir.Operation, type_: ir.Type) -> ir.Value:

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from lockstep_engine.compare import compare
-from lockstep_engine.inputs import by_name, listed
+from lockstep_engine.inputs import by_name, index_named, listed
 from lockstep_engine.literals import to_array
 from lockstep_engine.load import Program
-from lockstep_engine.refusal import Refusal, counted
+from lockstep_engine.refusal import Mistaken, counted
 from lockstep_engine.tolerance import default_rule, f32_bound
 from lockstep_schemas.case import Expect
 from lockstep_schemas.comparison import Comparison, Rule
@@ -79,16 +79,16 @@ def _in_order(outputs: list[Any] | dict[str, Any], program: Program) -> list[Any
     if isinstance(outputs, dict):
         return by_name(outputs, program.result_names[: program.own_results], "result")
     if len(outputs) != len(results):
-        raise Refusal(f"the case expects {counted(len(outputs), 'output')}, but the module returns {listed(results)}")
+        raise Mistaken(f"the case expects {counted(len(outputs), 'output')}, but the module returns {listed(results)}")
     return outputs
 
 
 def _given_rules(expect: Expect, program: Program) -> dict[int, Rule]:
     indices = range(len(program.results))
     tolerances = dict.fromkeys(indices, expect.tolerance) if expect.tolerance else {}
-    keys = {name: index for index, name in enumerate(program.result_names) if name} | {str(i): i for i in indices}
     for key, tolerance in expect.output_tolerances.items():
-        if key not in keys:
-            raise Refusal(f"output_tolerances names {key!r}, but the outputs are {', '.join(keys) or 'none'}")
-        tolerances[keys[key]] = tolerance
+        if (index := index_named(key, program.result_names)) is None:
+            known = ", ".join(name or str(index) for index, name in enumerate(program.result_names))
+            raise Mistaken(f"output_tolerances names {key!r}, but the outputs are {known or 'none'}")
+        tolerances[index] = tolerance
     return {index: Rule(source="case", **tolerance.model_dump()) for index, tolerance in tolerances.items()}

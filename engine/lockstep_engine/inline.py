@@ -12,6 +12,11 @@ def callee_name(op: ir.Operation) -> str | None:
     return mlir.text_attribute(op, "callee") if op.name == "func.call" else None
 
 
+def is_shard_map(op: ir.Operation) -> bool:
+    """Whether `op` is the call that stands for one in HLO. The partitioner looks for it, so it is never inlined."""
+    return (callee_name(op) or "").startswith("xla.sdy.manual_computation_body")
+
+
 def inline_calls(module: ir.Module, entry: ir.Operation) -> None:
     """Inlines every call that `entry` reaches, and erases the functions that this leaves unused."""
     by_name = functions(module)
@@ -22,6 +27,9 @@ def inline_calls(module: ir.Module, entry: ir.Operation) -> None:
             name = str(callee_name(call))
             if name in callers:
                 raise Refusal(f"@{name} calls itself, and XLA has no recursion", mlir.line_of(call.location))
+            if is_shard_map(call):
+                expand(by_name[name], (*callers, name))
+                continue
             copy = by_name[name].clone(ip=False).operation
             expand(copy, (*callers, name))
             splice(mlir.body(copy), list(call.operands), call)

@@ -49,6 +49,13 @@ def by_name(given: dict[str, Any], names: Sequence[str | None], role: str, *, sp
     return [given[str(key)] for key in keys]
 
 
+def index_named(key: str, names: Sequence[str | None]) -> int | None:
+    """Of the one that `key` means, by its name or its index."""
+    found = [index for index, name in enumerate(names) if key in (name, str(index))]
+    found = found or [index for index, name in enumerate(names) if _path(key) == _path(name)]
+    return found[0] if len(found) == 1 else None
+
+
 def _path(name: str | None) -> tuple[str, ...] | None:
     if name is None:
         return None

@@ -10,7 +10,7 @@ from lockstep_engine.entry import add_main, find_entry, returning
 from lockstep_engine.plain import Plain
 from lockstep_engine.refusal import Unsupported
 from lockstep_engine.xla import ir
-from lockstep_schemas.dtypes import Array, TensorType
+from lockstep_schemas.dtypes import Array, TensorType, element_type
 
 _LOWERING = (
     "func.func(stablehlo-legalize-quantized-op-to-qdq, stablehlo-legalize-quant-to-math, chlo-legalize-to-stablehlo, "
@@ -23,6 +23,8 @@ _LACKS = re.compile(
 _SUMS = ("dot_general", "convolution", "dynamic_conv", "reduce", "reduce_window", "scatter", "select_and_scatter")
 _MOST_F32_TERMS = 2**14
 """A plain running sum of more than this drifts past the default tolerance."""
+_MOST_FFT_TERMS = 32
+"""It sums a plain DFT, with angles that lose their digits as they grow."""
 
 
 class Interpreted:
@@ -45,6 +47,8 @@ class Interpreted:
                 raise Unsupported(f"the interpreter lacks {what}", mlir.line_of(op.location))
             if mlir.attribute_text(op, "replica_groups").startswith("dense<>"):  # It means all, and would abort.
                 op.attributes["replica_groups"] = ir.Attribute.parse(mlir.dense(np.arange(self._replicas)[None]))
+            if "TOTALORDER" in mlir.attribute_text(op, "compare_type"):
+                _compare_by_bits(op)
         self.seconds = effort.seconds(self._entry) * self._replicas
         self.has_open_loop = effort.has_open_loop(self._entry)
         self.drifts = next((op.name for op in mlir.walk(self._entry) if _drifts(op)), None)
@@ -109,7 +113,29 @@ def _parts(array: Array) -> list[Array]:
     return [array.real, array.imag] if array.dtype.kind == "c" else [array]
 
 
+def _compare_by_bits(compare: ir.Operation) -> None:
+    """The interpreter takes a total order for the usual one. A sign and a magnitude order as these integers do."""
+    floats = mlir.tensor_type(compare.operands[0].type, "an operand in a total order")
+    if (bits := floats.element.bits) < 8:
+        raise Unsupported(f"the interpreter lacks a total order of {floats.element.name}")
+    integers = TensorType(element_type(f"s{bits}"), floats.shape)
+    type_ = ir.Type.parse(integers.mlir)
+
+    def filled(number: int) -> ir.Value:
+        return mlir.build("constant", type_, [], value=f"dense<{number}> : {type_}")
+
+    with ir.InsertionPoint(compare):
+        for index, operand in enumerate(list(compare.operands)):
+            raw = mlir.build("bitcast_convert", type_, [operand])
+            signs = mlir.build("shift_right_arithmetic", type_, [raw, filled(bits - 1)])
+            flips = mlir.build("and", type_, [signs, filled(2 ** (bits - 1) - 1)])
+            compare.operands[index] = mlir.build("xor", type_, [raw, flips])
+    del compare.attributes["compare_type"]
+
+
 def _drifts(op: ir.Operation) -> bool:
+    if op.name == "stablehlo.fft":
+        return "f32" in str(op.result.type) and effort.terms(op) > _MOST_FFT_TERMS
     if op.name.partition(".")[2] not in _SUMS:
         return False
     elements = [mlir.element_or_none(value.type) for value in op.results]

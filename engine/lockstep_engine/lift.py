@@ -11,7 +11,7 @@ from lockstep_engine import mlir, xla
 from lockstep_engine.check_dialect import MARK
 from lockstep_engine.entry import add_main, add_parameter, functions, returning, set_results
 from lockstep_engine.inline import callee_name, inline_calls
-from lockstep_engine.refusal import Refusal, Unsupported
+from lockstep_engine.refusal import Mistaken, Refusal, Unsupported
 from lockstep_engine.xla import ir
 from lockstep_schemas.comparison import Rule
 from lockstep_schemas.dtypes import Array
@@ -23,6 +23,8 @@ CHECK_RULES = {
     "check.eq": Rule(source="check", abs=1e-4),
 }
 """For checks that are written as custom calls."""
+
+_KNOWN_ATTRIBUTES = (MARK, "call_target_name", "value", "tolerance", "min_ulp_difference", "max_ulp_difference")
 
 STATIC_OPERANDS_FROM = {
     "stablehlo.dynamic_broadcast_in_dim": 1,
@@ -196,6 +198,8 @@ def _rule(call: ir.Operation, target: str, line: int | None) -> Rule:
     def given(name: str, default: Any) -> Any:
         return call.attributes[name].value if name in call.attributes else default
 
+    if MARK in call.attributes and (odd := [each for each in call.attributes if each not in _KNOWN_ATTRIBUTES]):
+        raise Mistaken(f"{target} has no attribute {odd[0]}", line)
     match target if MARK in call.attributes else None:
         case "check.expect_eq" | "check.expect_eq_const":
             return Rule(source="check")

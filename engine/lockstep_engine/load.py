@@ -8,6 +8,7 @@ from lockstep_engine.entry import (
     drop_tokens,
     find_entry,
     flatten_tuples,
+    name_as_callee_does,
     parameter_names,
     result_names,
     returning,
@@ -19,7 +20,7 @@ from lockstep_engine.lift import Check, gather_tests, lift, own_results
 from lockstep_engine.placement import devices_wanted
 from lockstep_engine.plain import Plain, plain_form
 from lockstep_engine.platforms import fix_platform_index, index_among, is_tagged
-from lockstep_engine.refusal import Refusal
+from lockstep_engine.refusal import Mistaken, Refusal
 from lockstep_engine.source import Source, read
 from lockstep_engine.xla import Devices, ir
 from lockstep_schemas.case import Variant
@@ -73,6 +74,7 @@ def load(case: Variant, platform: str, *, as_reference: bool = False, to_run: bo
     gather_tests(module)
     entry = find_entry(module)
     devices = devices_wanted(module, source.hlo)
+    name_as_callee_does(module, entry)
     flatten_tuples(entry)
     if source.hlo and not source.unconverted:
         set_layouts(entry, *source.hlo.entry_layouts())
@@ -86,6 +88,8 @@ def load(case: Variant, platform: str, *, as_reference: bool = False, to_run: bo
     notes = [f"elided constants were filled from seed {case.seed}: {', '.join(source.filled)}"] if source.filled else []
     if inputs is not None:
         parameters = [TensorType.of(each) for each in inputs]
+        if case.iterations > 1 or case.distribution != "default":
+            notes.append("it has no inputs to generate, so iterations and distribution had no effect")
     else:
         parameters = [shapes.largest(each, f"parameter {index}") for index, each in enumerate(types)]
         if any(map(shapes.is_unbounded, types)):
@@ -93,7 +97,14 @@ def load(case: Variant, platform: str, *, as_reference: bool = False, to_run: bo
 
     returned = len(own_results(entry))
     lifted, checks = lift(module, entry)
-    module = shapes.refined(module, entry, parameters + [TensorType.of(each) for each in lifted])
+    try:
+        module = shapes.refined(module, entry, parameters + [TensorType.of(each) for each in lifted])
+    except Refusal as refusal:
+        if inputs is not None:
+            raise
+        raise Mistaken(
+            f"give inputs: {shapes.GENERATED_SIZE} does not suit its dynamic dimensions ({refusal})"
+        ) from None
     entry = find_entry(module)
     sizes = shapes.size_bounded_parameters(entry, parameters)
     return Program(
@@ -104,7 +115,7 @@ def load(case: Variant, platform: str, *, as_reference: bool = False, to_run: bo
         parameters=parameters,
         parameter_names=names,
         inputs=inputs,
-        recorded_outputs=snapshot.outputs if snapshot else None,
+        recorded_outputs=(snapshot and snapshot.outputs) or None,
         lifted=lifted,
         sizes=sizes,
         results=[shapes.largest(each.type, f"result {i}") for i, each in enumerate(returning(entry).operands)],

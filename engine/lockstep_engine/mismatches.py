@@ -33,12 +33,16 @@ def _advice_on_noise(found: Comparison, outputs: list[Array]) -> str:
     if rule.source != "default" or rule.rel is None or not found.worst or found.worst[0].abs is None:
         return ""
     siblings = max((_scale(each) for index, each in enumerate(outputs) if index != found.output), default=0)
-    if _scale(outputs[found.output]) + found.max_abs > rule.rel * siblings:
+    own = _scale(outputs[found.output])
+    if own + found.max_abs <= rule.rel * siblings:
+        why = "It is tiny beside the other outputs"
+    elif np.iscomplexobj(outputs[found.output]) and found.max_abs <= rule.rel * max(rule.rel_floor or [0]):
+        why = "The error is tiny beside the other part of these complex numbers"
+    else:
         return ""
     bound = 10.0 ** (math.floor(math.log10(2 * found.max_abs)) + 1)
     return (
-        ". It is tiny beside the other outputs; if it is rounding noise, accept it with "
-        f"output_tolerances: {{{found.output}: {{abs: {bound:.0e}}}}}"
+        f". {why}; if it is rounding noise, accept it with output_tolerances: {{{found.output}: {{abs: {bound:.0e}}}}}"
     )
 
 

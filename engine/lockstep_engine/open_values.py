@@ -2,6 +2,7 @@
 
 from lockstep_engine import mlir, shapes
 from lockstep_engine.entry import returning
+from lockstep_engine.inline import is_shard_map
 from lockstep_engine.xla import ir
 
 _OPEN = (
@@ -18,6 +19,8 @@ def open_results(entry: ir.Operation) -> dict[int, str]:
     reached: dict[ir.Value, str] = {}
     for op in mlir.children(entry):
         inside = list(mlir.walk(op))  # A loop or a branch counts as one op.
+        if any(map(is_shard_map, inside)):
+            inside += [each for body in mlir.children(entry.parent) if body != entry for each in mlir.walk(body)]
         causes = [name for each in inside if (name := _openness(each))]
         if reached:
             causes += [reached[value] for each in inside for value in each.operands if value in reached]

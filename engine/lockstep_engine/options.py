@@ -2,7 +2,7 @@
 
 import difflib
 
-from lockstep_engine.refusal import Refusal, Unsupported
+from lockstep_engine.refusal import Mistaken, Unsupported
 from lockstep_schemas.backend import INTERPRETER
 from lockstep_schemas.case import GPU_PLATFORMS, Compile
 
@@ -65,4 +65,4 @@ def _check(name: str, value: bool | int) -> None:
         advice = f"did you mean {near[0]}?" if near else "an operator can set it in a worker's XLA_FLAGS"
         raise Unsupported(f"compile option {name} is not on the allow-list; {advice}")
     if type(value) is not OPTIONS[name]:
-        raise Refusal(f"compile option {name} must be {'true or false' if OPTIONS[name] is bool else 'an integer'}")
+        raise Mistaken(f"compile option {name} must be {'true or false' if OPTIONS[name] is bool else 'an integer'}")

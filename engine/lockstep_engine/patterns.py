@@ -14,7 +14,7 @@ from lockstep_engine.refusal import Mistaken
 
 _LIKE_A_DIRECTIVE = re.compile(r"(?<![\w-])CHECK[\w{}-]*\s*:", re.IGNORECASE)
 _COMMENT = re.compile(r"\b(COM|RUN):")
-_COMPLAINT = re.compile(r"^pattern:(\d+): error: (.*)\n(?:Current position at|Matching at:) text:(\d+)", re.MULTILINE)
+_COMPLAINT = re.compile(r"^pattern:(\d+): error: (.*)\n(?:Current position at|Matching at:) (\d+)", re.MULTILINE)
 _NOT_THE_TEXTS_FAULT = ("referenced before assignment", "Malformed regex")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LONGEST_LINE = 200
@@ -38,24 +38,31 @@ def validate(pattern: str) -> None:
         raise Mistaken("the pattern has no directive; begin a line with CHECK:")
 
 
+class _Text(FInput):
+    def print_line(self, pos_override: int | None = None, end_pos: int | None = None) -> str:
+        """The line's number alone. The library's own is wrong for any place but the present one."""
+        place = self.range.start if pos_override is None else pos_override
+        return str(self.content.count("\n", 0, place + 1) + 1)
+
+
 def mismatch(pattern: str, text: str) -> str | None:
     """The directive that failed, and the text around the place."""
     parser = _parser(pattern)
-    matcher = Matcher(parser.opts, FInput("text", f"{text.rstrip()}\n"), parser)
+    matcher = Matcher(parser.opts, _Text("text", f"{text.rstrip()}\n"), parser)
     matcher.stderr = said = io.StringIO()
     if matcher.run() == 0:
         return None
     words = _COLOUR.sub("", said.getvalue())
     if (complaint := _COMPLAINT.search(words)) is None:
         return words.strip()
-    directive = pattern.split("\n")[int(complaint[1]) - 1].strip()
+    directive, line = pattern.split("\n")[int(complaint[1]) - 1].strip(), int(complaint[3])
     if any(each in complaint[2] for each in _NOT_THE_TEXTS_FAULT):
         raise Mistaken(f"{directive}: {complaint[2]}")
     if "Matching at:" in words:
-        return f"`{directive}` matches here:\n{around(text, int(complaint[3]))}"
-    if near := re.search(r"Possible intended match at:\ntext:(\d+)", words):
-        return f"`{directive}` is not found from line {complaint[3]} on; the nearest is:\n{around(text, int(near[1]))}"
-    return f"`{directive}` is not found from here on:\n{around(text, int(complaint[3]))}"
+        return f"`{directive}` matches here:\n{around(text, line)}"
+    if near := re.search(r"Possible intended match at:\n(\d+)", words):
+        return f"`{directive}` is not found from line {line} on; the nearest is:\n{around(text, int(near[1]))}"
+    return f"`{directive}` is not found from here on:\n{around(text, line)}"
 
 
 def around(text: str, line: int, reach: int = 2) -> str:

@@ -9,7 +9,16 @@ from lockstep_engine.xla import Devices, Hlo, ir
 _TILED_OVER = re.compile(r"devices=\[([\d,]+)\]")
 _PLACED_ON = re.compile(r"maximal device=(\d+)")
 _MESH = re.compile(r"mesh ?<?\[([^\]]*=[^\]]*)\]")
-_SHARDED = ("mhlo.sharding", "sdy.sharding", "sharding", "mesh", "in_shardings", "arg_attrs", "res_attrs")
+_SHARDED = (
+    "mhlo.sharding",
+    "sdy.sharding",
+    "sharding",
+    "mesh",
+    "in_shardings",
+    "arg_attrs",
+    "res_attrs",
+    "mhlo.frontend_attributes",
+)
 _GROUPS = ("replica_groups", "source_target_pairs")
 _AMONG_PARTITIONS = ("all_to_all", "collective_broadcast", "collective_permute")
 """With a channel, these list partitions. The other collectives do only if they use global ids."""
@@ -24,7 +33,7 @@ def devices_wanted(module: ir.Module, hlo: Hlo | None) -> Devices:
         if op.name == "interpreter.run_parallel":  # It starts its own processes.
             return Devices()
         attributes = op.attributes
-        annotations += [str(attributes[name]) for name in (*_SHARDED, "mhlo.frontend_attributes") if name in attributes]
+        annotations += [f"{name}={attributes[name]}" for name in _SHARDED if name in attributes]
         collectives += [(op, str(attributes[name])) for name in _GROUPS if name in attributes]
     shardings = " ".join(annotations).replace("\\22", '"')
     sharded_over = max(
@@ -35,7 +44,7 @@ def devices_wanted(module: ir.Module, hlo: Hlo | None) -> Devices:
             *(math.prod(map(int, re.findall(r"=(\d+)", axes))) for axes in _MESH.findall(shardings)),
         ]
     )
-    if any("mesh_axes" in groups for _, groups in collectives) and not re.search(r"sharding ?[<=]", shardings):
+    if any("mesh_axes" in groups for _, groups in collectives) and "sharding" not in shardings:
         replicas, sharded_over = max(replicas, sharded_over // partitions), 1  # The mesh only lists the groups.
     partitions = max(partitions, sharded_over)
     for op, groups in collectives:

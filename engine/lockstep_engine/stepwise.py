@@ -4,7 +4,8 @@ A barrier on each operand hides from the compiler where it is from, which gives 
 """
 
 from lockstep_engine import mlir, xla
-from lockstep_engine.entry import find_entry
+from lockstep_engine.entry import find_entry, functions
+from lockstep_engine.inline import callee_name, is_shard_map
 from lockstep_engine.lift import STATIC_OPERANDS_FROM, shape_sources
 from lockstep_engine.plain import Plain
 from lockstep_engine.xla import ir
@@ -26,6 +27,9 @@ def with_barriers(plain: Plain) -> ir.Module:
         op = pending.pop()
         if op.name in _HOLD_STEPS:
             pending += mlir.children(op)
+        if is_shard_map(op):
+            pending += mlir.children(functions(module)[callee_name(op)])
+            continue
         if op in known_when_compiling or op.name.endswith(_COMPUTE_NOTHING) or _is_annotation(op):
             continue
         with ir.InsertionPoint(op):

@@ -164,3 +164,9 @@ def test_each_of_several_tests_in_a_module_is_judged(judge):
     right, wrong = (f"check.expect_eq_const %r, dense<[-1.0, {last}]> : tensor<2xf32>" for last in (-2.0, 2.0))
     assert judge(in_the_check_dialect(right, "a") + in_the_check_dialect(right, "b")).verdict == "pass"
     assert judge(in_the_check_dialect(right, "a") + in_the_check_dialect(wrong, "b")).verdict == "fail"
+
+
+def test_a_bound_that_a_check_does_not_have_is_not_passed_over(judge):
+    outcome = judge(in_the_check_dialect("check.expect_almost_eq %r, %near {atol = 1.0e-9} : tensor<2xf32>"))
+    assert (outcome.verdict, outcome.line) == ("error", 5)
+    assert "no attribute atol" in outcome.message

@@ -99,3 +99,25 @@ def test_a_result_keeps_only_so_many_bytes_however_many_tensors_it_has(judge):
     outcome = judge(lowered(lambda *vs: sum(vs), *[(25,)] * 6), limits={"kept_bytes": 100})
     assert [each.kept for each in outcome.inputs] == [True] * 4 + [False] * 2
     assert outcome.verdict == "pass"
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_the_interpreter_knows_the_total_order(judge, dtype):
+    values = np.array([1, np.nan, -0.0, 0.0, -np.inf, -1], dtype)
+    module = lowered(lambda v: jax.lax.top_k(v, 6)[1], (6,), dtype=dtype)
+    assert judge(module, [values], [[1, 0, 3, 2, 5, 4]], on="interpreter").message == ""
+
+
+def test_a_long_fft_is_not_judged_by_the_interpreters_plain_sums(judge):
+    outcome = judge(lowered(jnp.fft.fft, (512,), dtype="c8"))
+    assert (outcome.verdict, outcome.reference) == ("pass", "cpu-stepwise")
+
+
+def test_a_complex_part_that_is_all_noise_fails_with_advice(judge):
+    outcome = judge("ENTRY e { ROOT z = c64[] parameter(0) }", ["1+1e-9j"], ["1+0j"])
+    assert outcome.verdict == "fail"
+    assert "output_tolerances: {0: {abs: 1e-08}}" in outcome.message
+
+
+def test_options_for_generated_inputs_say_when_they_had_no_effect(judge):
+    assert "had no effect" in judge(DOUBLE, [[1, 2, 3]], iterations=5).message

@@ -65,6 +65,7 @@ def test_an_elided_constant_is_filled_only_on_request_and_the_result_says_so(jud
         (DOUBLE.replace("add(", "plus("), "opcode.*plus", "pass"),
         (DOUBLE.replace("add(", "plus("), "something else", "fail"),
         (DOUBLE, ".*", "fail"),
+        ("ENTRY e { ROOT c = f32[20] constant({...}) }", "constant", "error"),
         (calling("anything"), ".*", "unsupported"),  # That refusal is Lockstep's, and says nothing of XLA.
     ],
 )
@@ -133,7 +134,7 @@ def test_a_compile_option_must_be_on_the_allow_list(judge, options, verdict, wor
 def test_xla_knows_every_allowed_option_and_the_manual_lists_it(judge):
     options = {name: kind(1) for name, kind in OPTIONS.items()} | {"xla_cpu_prefer_vector_width": 128}
     assert judge(DOUBLE, [[1, 2, 3]], [[2, 4, 6]], compile={"options": options}).message == ""
-    manual = (ROOT / "docs/cases.md").read_text()
+    manual = (ROOT / "docs/compiler.md").read_text()
     assert [name for name in OPTIONS if f"`{name}`" not in manual] == []
 
 

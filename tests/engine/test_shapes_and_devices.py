@@ -90,3 +90,18 @@ def test_a_module_for_too_many_devices_says_how_many(judge):
     outcome = judge(DOUBLE.replace("double", "double, replica_count=1024"))
     assert outcome.verdict == "unsupported"
     assert "needs 1024 devices" in outcome.message
+
+
+def test_a_shard_map_is_judged_when_only_it_is_sharded(judge):
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    summed = jax.shard_map(lambda v: jax.lax.psum(v * v, "x"), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
+    export = jax.export.export(jax.jit(summed), platforms=["cpu"])(jax.ShapeDtypeStruct((4,), "f4"))
+    assert judge(export.mlir_module(), [[1, 2, 3, 4]], [[10, 20]]).message == ""
+
+
+def test_a_symbolic_export_has_jaxs_names_and_asks_for_inputs_that_it_cannot_guess(judge):
+    shape = jax.export.symbolic_shape("3 * n")
+    export = jax.export.export(jax.jit(lambda x: {"y": -x}))(jax.ShapeDtypeStruct(shape, "f4"))
+    module, loose = bytes(export.serialize()), {"output_tolerances": {"y": {"abs": 1}}}
+    assert judge(module, {"x": [1, 2, 3]}, [[-1, -2, -3.5]], expect=loose).message == ""
+    assert judge(module).message.startswith("give inputs: 8 does not suit")

@@ -148,7 +148,9 @@ supervisor.run(Job.model_validate_json({job(spinning()).model_dump_json()!r}), (
     assert eventually(is_gone, "the runner's end")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.device(name)) for name in BUILT_INS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.device(name)) for name, row in BUILT_INS.items() if row.executes]
+)
 def test_each_backend_judges_on_its_own_hardware(name):
     with closing(Supervisor(BUILT_INS[name], (0,))) as supervisor:
         outcomes = [run(supervisor, case, backend=name) for case in (passing(), failing())]
