@@ -81,7 +81,8 @@ def test_the_hlo_of_a_pmap_and_the_snapshot_of_a_donating_function_are_judged(tm
     script = """import jax, numpy
 jax.pmap(lambda v: jax.lax.psum(v * v, "x"), "x")(numpy.ones((2, 3))).block_until_ready()
 jax.jit(jax.numpy.square, donate_argnums=0)(jax.numpy.ones(3)).block_until_ready()"""
-    flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_snapshots", "JAX_NUM_CPU_DEVICES": "2"}
+    flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_snapshots --xla_dump_hlo_as_text"}
+    flags["JAX_NUM_CPU_DEVICES"] = "2"
     subprocess.run([sys.executable, "-c", script], env=os.environ | flags, check=True)
     mapped = [path for path in tmp_path.glob("*before_optimizations.txt") if "all-reduce" in path.read_text()]
     cases = lockstep.load_cases(*mapped, *tmp_path.glob("*square*.pb"))

@@ -10,7 +10,7 @@ from lockstep_engine.refusal import Lacking, Refusal
 
 _LACKS = re.compile(
     r"^UNIMPLEMENTED|No such compile option|No FFI handler|No registered implementation|failed to legalize"
-    r"|can't be translated to XLA HLO|(?i:unsupported|not supported|not implemented|unimplemented)"
+    r"|can't be translated to XLA HLO|Custom emitter for|(?i:unsupported|not supported|not implemented|unimplemented)"
 )
 _FROM_MLIR = re.compile(r"\w+: -:(\d+):\d+: error: (.*)")
 
