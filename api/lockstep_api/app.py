@@ -6,7 +6,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
-from lockstep_api import backends, health, openapi, problems, results, runs
+from lockstep_api import backends, callbacks, comparisons, health, openapi, problems, reports, results, runs
 from lockstep_api.access import caller
 from lockstep_api.context import Service
 from lockstep_schemas.limits import Limits
@@ -32,7 +32,7 @@ def create_app(
     )
     app.state.service = Service(store, wake, limits or Limits.read(), require_token, public_url.rstrip("/"))
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)
-    for routes in (runs, results, backends):
+    for routes in (runs, results, comparisons, reports, backends, callbacks):
         v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(health.router)

@@ -1,4 +1,4 @@
-"""The body of `POST /v1/runs`, as JSON or as a form, to a run request."""
+"""The bodies that can be large: a run request, as JSON or as a form, and an upload of results."""
 
 import posixpath
 from typing import Any
@@ -11,9 +11,10 @@ from starlette.types import Message
 
 from lockstep_schemas.files import cases_of
 from lockstep_schemas.limits import Limits
-from lockstep_schemas.refusals import Invalid
+from lockstep_schemas.refusals import Invalid, validated
 from lockstep_schemas.run import RunRequest, parse_labels, run_request
 from lockstep_schemas.strict_json import parse_json
+from lockstep_schemas.upload import Upload
 
 _SPARE_FORM_FIELDS = 1000
 _ENDING_BYTES = 1024
@@ -33,6 +34,11 @@ async def read_run_request(request: Request, limits: Limits) -> RunRequest:
     raise HTTPException(
         415, "send JSON with `Content-Type: application/json`, or a form with `curl -F file=@module.hlo`"
     )
+
+
+async def read_upload(request: Request, limits: Limits) -> Upload:
+    body = await _within_the_limit(request, limits, bytearray()).body()
+    return await run_in_threadpool(lambda: validated(Upload, _json(body, "the body")))
 
 
 def _within_the_limit(request: Request, limits: Limits, ending: bytearray) -> Request:
@@ -81,9 +87,11 @@ def _from_form(form: FormData, limits: Limits) -> RunRequest:
             pairs = _json(value, key) if value.startswith("{") else parse_labels([value])
             fields.setdefault("labels", {}).update(pairs)
         elif key == "cases" or key in fields:
-            raise Invalid(
-                f"{key}: a form takes `file`, `backend` and `label` many times, and `suite` and `deadline` once"
-            )
+            raise Invalid(f"{key}: a form takes `file`, `backend` and `label` many times, and its other fields once")
+        elif key in ("known_failures", "partial"):
+            fields[key] = _json(value, key)
+        elif key == "callback":
+            fields[key] = _json(value, key) if value.startswith("{") else {"url": value}
         else:
             fields[key] = value
 

@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 from lockstep_api.problems import MEDIA_TYPE
 from lockstep_schemas.refusals import Problem
 from lockstep_schemas.run import RunRequest
+from lockstep_schemas.upload import Upload
 
 _REFERENCE = "#/components/schemas/{model}"
 
@@ -70,6 +71,9 @@ _FORM = {
         "suite": {"type": "string", "default": "default"},
         "label": {"type": "array", "items": {"type": "string"}, "description": "`KEY=VALUE`."},
         "deadline": {"type": "number", "description": "Seconds."},
+        "baseline": {"type": "string", "description": "A branch."},
+        "known_failures": {"type": "string", "description": "A list, as JSON."},
+        "callback": {"type": "string", "description": "A URL, or `{url, secret}` as JSON."},
     },
 }
 SUBMISSION = {
@@ -85,6 +89,12 @@ SUBMISSION = {
                 "encoding": {"backend": {"explode": True}, "label": {"explode": True}},
             },
         },
+    }
+}
+UPLOAD = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"$ref": _REFERENCE.format(model="Upload")}}},
     }
 }
 PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -110,8 +120,10 @@ def complete(app: FastAPI) -> None:
 
     def document() -> dict[str, Any]:
         whole = inferred()
-        _, extra = models_json_schema([(RunRequest, "validation"), (Problem, "validation")], ref_template=_REFERENCE)
-        whole["components"]["schemas"] |= extra["$defs"]
+        _, extra = models_json_schema(
+            [(each, "validation") for each in (RunRequest, Upload, Problem)], ref_template=_REFERENCE
+        )
+        whole["components"]["schemas"] = extra["$defs"] | whole["components"]["schemas"]
         return whole
 
     app.openapi = document  # type: ignore[method-assign]

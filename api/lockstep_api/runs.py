@@ -2,22 +2,25 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, BackgroundTasks, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from lockstep_api.access import Caller
-from lockstep_api.bodies import read_run_request
+from lockstep_api.bodies import read_run_request, read_upload
 from lockstep_api.context import Context
-from lockstep_api.openapi import SUBMISSION
+from lockstep_api.openapi import SUBMISSION, UPLOAD
+from lockstep_schemas import destinations
 from lockstep_schemas.model import Name
-from lockstep_schemas.run import Conclusion, Run, RunPage, Status, parse_labels
-from lockstep_store import runs, submission
+from lockstep_schemas.run import Accepted, Conclusion, Run, RunPage, RunRequest, Status, parse_labels
+from lockstep_store import callbacks, reruns, runs, submission, uploads
 
 LONGEST_WAIT_SECONDS = 300
 
 router = APIRouter(prefix="/runs", tags=["runs"])
+IdempotencyKey = Annotated[Name | None, Header(description="Repeat it to retry without a second run.")]
 
 
 @router.post("", status_code=202, openapi_extra=SUBMISSION)
@@ -27,15 +30,24 @@ async def submit_run(
     afterwards: BackgroundTasks,
     service: Context,
     caller: Caller,
-    idempotency_key: Annotated[Name | None, Header(description="Repeat it to retry without a second run.")] = None,
-) -> Run:
+    idempotency_key: IdempotencyKey = None,
+) -> Accepted:
     """Stores a run, with a job for each case on each backend. A malformed request is refused whole."""
     wanted = await read_run_request(request, service.limits)
     origin = submission.Origin(caller, idempotency_key)
-    run_id = await run_in_threadpool(submission.submit, service.store, wanted, service.limits, origin)
+    return await run_in_threadpool(_accepted, wanted, origin, service, response, afterwards)
+
+
+def _accepted(
+    wanted: RunRequest, origin: submission.Origin, service: Context, response: Response, afterwards: BackgroundTasks
+) -> Accepted:
+    if wanted.callback:
+        destinations.admit(wanted.callback.url)
+    run_id = submission.submit(service.store, wanted, service.limits, origin)
     afterwards.add_task(service.wake)
     response.headers["Location"] = f"{service.public_url}/v1/runs/{run_id}"
-    return await run_in_threadpool(runs.get_run, service.store, run_id)
+    callback = callbacks.made_for(service.store, run_id) if wanted.callback else None
+    return Accepted(**dict(runs.get_run(service.store, run_id)), callback=callback)
 
 
 @router.get("")
@@ -83,3 +95,27 @@ async def get_run(
 def cancel_run(run_id: Name, service: Context) -> Run:
     """Ends the jobs that are left as `cancelled`, and stops those that are running. Results so far stay."""
     return runs.cancel(service.store, run_id)
+
+
+@router.post("/{run_id}/rerun", status_code=202)
+def rerun(
+    run_id: Name,
+    response: Response,
+    afterwards: BackgroundTasks,
+    service: Context,
+    caller: Caller,
+    failures: Annotated[bool, Query(description="Only the cases that failed, each where it failed.")] = False,
+    idempotency_key: IdempotencyKey = None,
+) -> Accepted:
+    """Submits a run's cases again, as a new run."""
+    wanted, origin = reruns.again(service.store, run_id, failures_only=failures)
+    origin = replace(origin, submitter=caller, idempotency_key=idempotency_key)
+    return _accepted(wanted, origin, service, response, afterwards)
+
+
+@router.post("/{run_id}/results", openapi_extra=UPLOAD)
+async def upload_results(run_id: Name, request: Request, service: Context, caller: Caller) -> Run:
+    """Takes some results of a run that the caller submitted with `upload`. The last of them closes the run."""
+    sent = await read_upload(request, service.limits)
+    await run_in_threadpool(uploads.upload, service.store, run_id, sent, caller)
+    return await run_in_threadpool(runs.get_run, service.store, run_id)

@@ -8,17 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 from urllib.parse import quote
 
+from lockstep.callbacks import Callbacks
 from lockstep.transport import Transport
+from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend, BackendList
 from lockstep_schemas.case import Case
+from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.npy import DTYPE_HEADER, from_npy
+from lockstep_schemas.rates import Rates
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.result import Result, ResultPage, ResultSummary, Verdict
-from lockstep_schemas.run import Conclusion, Run, RunPage, Status, run_request
+from lockstep_schemas.run import Accepted, Conclusion, Run, RunPage, Status, run_request
+from lockstep_schemas.upload import Upload
 
 _POLL_SECONDS = 25
 """Shorter than proxies commonly let a request sit idle."""
+_JSON = {"Content-Type": "application/json"}
 
 
 class Client:
@@ -29,6 +35,7 @@ class Client:
         if not server:
             raise Invalid("name a server, or set LOCKSTEP_SERVER; `lockstep serve` starts one")
         self._transport = Transport(server, token or os.environ.get("LOCKSTEP_TOKEN"))
+        self.callbacks = Callbacks(self._transport)
 
     def submit(
         self,
@@ -39,23 +46,26 @@ class Client:
         labels: Mapping[str, str] | None = None,
         deadline: float | None = None,
         idempotency_key: str | None = None,
-    ) -> Run:
-        """Starts a run. A case's tensors may be NumPy arrays. A retry never makes a second run."""
-        request = run_request(
-            {
-                "cases": list(cases),
-                "backends": _listed(backends),
-                "suite": suite,
-                "labels": labels or {},
-                "deadline": deadline,
-            }
-        )
-        headers = {
-            "Content-Type": "application/json",
-            "Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex),
-        }
-        body = request.model_dump_json(exclude_unset=True)
-        return self._transport.fetch(Run, "POST", "/v1/runs", content=body, headers=headers)
+        **more: Any,
+    ) -> Accepted:
+        """Starts a run. A case's tensors may be NumPy arrays. A retry never makes a second run.
+
+        `more` are the request's other fields: `baseline`, `known_failures`, `partial`, `callback` and `upload`.
+        """
+        fields = {"suite": suite, "labels": labels or {}, "deadline": deadline, **more}
+        request = run_request({"cases": list(cases), "backends": _listed(backends), **fields})
+        body, headers = request.model_dump_json(exclude_unset=True), _JSON | _once(idempotency_key)
+        return self._transport.fetch(Accepted, "POST", "/v1/runs", content=body, headers=headers)
+
+    def rerun(self, run_id: str, *, failures: bool = False) -> Run:
+        """A new run of the same cases, or of those that failed, each where it failed."""
+        path = f"{_run_path(run_id)}/rerun"
+        return self._transport.fetch(Run, "POST", path, params={"failures": failures}, headers=_once(None))
+
+    def upload(self, run_id: str, results: Upload) -> Run:
+        """For a run that was submitted with `upload`."""
+        path = f"{_run_path(run_id)}/results"
+        return self._transport.fetch(Run, "POST", path, content=results.model_dump_json(), headers=_JSON)
 
     def run(self, run_id: str) -> Run:
         return self.wait(run_id, timeout=0)
@@ -115,6 +125,30 @@ class Client:
         """The result's case, ready to be submitted again."""
         return self._transport.fetch(Case, "GET", f"/v1/results/{result_id:d}/case")
 
+    def agreement(self, result_id: int) -> Agreement:
+        """Of the backends that ran this result's case."""
+        return self._transport.fetch(Agreement, "GET", f"/v1/results/{result_id:d}/agreement")
+
+    def rates(self, run_id: str) -> Rates:
+        return self._transport.fetch(Rates, "GET", f"{_run_path(run_id)}/rates")
+
+    def diff(
+        self,
+        run_id: str,
+        *,
+        against: str | None = None,
+        baseline: str | None = None,
+        backend: str | None = None,
+        against_backend: str | None = None,
+    ) -> Diff:
+        """From another run, the latest on the branch `baseline`, another backend, or else its own baseline."""
+        given = _given(against=against, baseline=baseline, backend=backend, against_backend=against_backend)
+        return self._transport.fetch(Diff, "GET", f"{_run_path(run_id)}/diff", params=given)
+
+    def history(self, case: str, backend: str, *, suite: str = "default", branch: str | None = None) -> History:
+        given = _given(case=case, backend=backend, suite=suite, branch=branch)
+        return self._transport.fetch(History, "GET", "/v1/history", params=given)
+
     def backends(self) -> list[Backend]:
         return self._transport.fetch(BackendList, "GET", "/v1/backends").items
 
@@ -136,13 +170,21 @@ class Client:
         return from_npy(response.content, response.headers[DTYPE_HEADER]).array()
 
     def _pages(self, model: type[RunPage | ResultPage], path: str, **filters: Any) -> Iterator[Any]:
-        parameters = {name: value for name, value in filters.items() if value}
+        parameters = _given(**filters)
         while True:
             page = self._transport.fetch(model, "GET", path, params=parameters)
             yield from page.items
             if page.next is None:
                 return
             parameters["cursor"] = page.next
+
+
+def _once(key: str | None) -> dict[str, str]:
+    return {"Idempotency-Key": quote(key or uuid.uuid4().hex)}
+
+
+def _given(**parameters: Any) -> dict[str, Any]:
+    return {name: value for name, value in parameters.items() if value}
 
 
 def _run_path(run_id: str) -> str:

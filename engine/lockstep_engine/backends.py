@@ -1,6 +1,5 @@
 """The built-in backends, as rows of one table, and what each asks of its host."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import distributions
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep_engine import host, isolation, targets
-from lockstep_schemas.backend import REFERENCES
+from lockstep_schemas.backend import REFERENCES, claimed_platform
 from lockstep_schemas.refusals import Conflict, Invalid
 
 Environment = Mapping[str, str]
@@ -242,12 +241,8 @@ def built_in(name: str) -> Setup | None:
 def check_pool_name(backend: Setup, name: str) -> None:
     """Refuses a name under which `backend`'s results would pass for another's."""
     same_target = not backend.executes and (other := built_in(name)) is not None and other.target == backend.target
-    claimed = {row.platform for row in BUILT_INS.values() if re.match(rf"{row.platform}(?![a-z])", name)}
-    if (
-        (built_in(name) and name != backend.name and not same_target)
-        or (backend.platform and claimed - {backend.platform})
-        or name == "gpu"
-    ):
+    is_taken = built_in(name) is not None and name != backend.name and not same_target
+    if is_taken or name == "gpu" or (backend.platform and claimed_platform(name) not in (None, backend.platform)):
         raise Invalid(f"a {backend.name} worker cannot go by {name!r}, which means another backend")
 
 

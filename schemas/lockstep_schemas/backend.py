@@ -1,11 +1,18 @@
 """Backends and their workers, as the service reports them."""
 
+import re
 from datetime import datetime
 
 from lockstep_schemas.model import Reported
 
 INTERPRETER, STEPWISE = REFERENCES = ("interpreter", "cpu-stepwise")
 """The backends that judge a case which expects nothing and names no other."""
+
+
+def claimed_platform(name: str) -> str | None:
+    """The platform that a reader would take a backend of this name for: `cuda` for `cuda13` or `cuda-a100`."""
+    found = re.match(r"(cpu|cuda|rocm|tpu)(?![a-z])", name)
+    return found[1] if found else "cpu" if name in REFERENCES else None
 
 
 class Fingerprint(Reported):

@@ -141,6 +141,8 @@ class Variant(Written):
     """Of generated inputs."""
     iterations: Annotated[StrictInt, Field(ge=1, le=1000)] = 1
     """How many sets of inputs to generate, from `seed` upward. The module is compiled once."""
+    repeat: Annotated[StrictInt, Field(ge=1, le=1000)] = 1
+    """How many times to execute each set of inputs, to tell a nondeterministic backend from a wrong one."""
     fill_elided: StrictBool = False
     """Fill the constants that were printed as `{...}` from the seed, in place of refusing the module."""
     platform_index: Annotated[list[BackendName], Field(min_length=1)] | None = None
@@ -184,7 +186,9 @@ class Variant(Written):
 
     def for_reference(self) -> "Variant":
         """All that decides what a reference computes. How the backend under test compiles is no part of it."""
-        return self.model_copy(update={"compile": Compile(), "expect": Expect(), "execute": None, "keep": []})
+        return self.model_copy(
+            update={"compile": Compile(), "expect": Expect(), "execute": None, "keep": [], "repeat": 1}
+        )
 
 
 class Case(Variant):

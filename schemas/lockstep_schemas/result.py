@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import StringConstraints
 
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.case import Distribution
@@ -13,6 +15,8 @@ from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.model import Prose, Reported
 
 Stage = Literal["load", "compile", "execute"]
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
 
 
 class Verdict(StrEnum):
@@ -53,6 +57,23 @@ class Generated(Reported):
     iterations: int
 
 
+class Repeats(Reported):
+    """Of one executable, on the same inputs."""
+
+    runs: int
+    distinct: int
+    """How many different sets of outputs they gave."""
+    failed: int
+
+
+class Uses(Reported):
+    """What a module is made of."""
+
+    ops: list[Word]
+    types: list[Word]
+    """The element types of its parameters and results."""
+
+
 class Finding(Reported):
     """The gist of what a job found."""
 
@@ -62,9 +83,11 @@ class Finding(Reported):
     """Where the job was refused, died or ran out of time."""
     folded: bool = False
     """The compiler reduced the program to constants, so the verdict says nothing of the backend's kernels."""
-    inputs_digest: str | None = None
+    nondeterministic: bool = False
+    """It was repeated, and gave other bits."""
+    inputs_digest: Digest | None = None
     """The same on two backends if and only if they were given the same bits."""
-    outputs_digest: str | None = None
+    outputs_digest: Digest | None = None
     """The same on two backends if and only if they computed the same bits."""
 
 
@@ -83,6 +106,8 @@ class Outcome(Finding):
     """Of the worker that computed the expected values, where a backend did."""
     generated: Generated | None = None
     """How the inputs were made, where the case gave none."""
+    repeats: Repeats | None = None
+    uses: Uses | None = None
     comparisons: list[Comparison] = []
     checks: list[CheckResult] = []
     """One for each of the case's `expect.checks`."""
@@ -115,12 +140,20 @@ class ResultSummary(Finding):
     """The case's place in its run, from 0."""
     backend: str
     finished_at: datetime
+    known: str | None = None
+    """The reason of the known failure that lists it, once its run has finished. With a pass, that is unexpected."""
+
+    @property
+    def is_unexpected_pass(self) -> bool:
+        return self.verdict == Verdict.PASS and self.known is not None
 
 
 class Result(Outcome, ResultSummary):
     """One case on one backend, in full."""
 
     worker: int | None = None
+    uploaded_by: str | None = None
+    """Set if no worker of the service computed it: the name of the token that sent it."""
 
 
 class ResultPage(Reported):

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 
+from lockstep_schemas.backend import claimed_platform
 from lockstep_schemas.case import Case, Seconds
+from lockstep_schemas.events import Callback
+from lockstep_schemas.known_failures import KnownFailure
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.model import BackendName, Name, Reported, Written
 from lockstep_schemas.refusals import Invalid, Location, field_path, titled, validated
@@ -14,6 +17,10 @@ from lockstep_schemas.result import Verdict
 
 Status = Literal["queued", "running", "finished"]
 Conclusion = Literal["success", "failure", "cancelled"]
+
+BRANCH, COMMIT = "branch", "commit"
+PULL_REQUEST_LABELS = ("pull_request", "pull-request", "pr")
+"""A run that has any of these labels is never a baseline."""
 
 _A_YEAR = 365 * 24 * 3600
 
@@ -23,7 +30,15 @@ class RunRequest(Written):
     backends: Annotated[list[BackendName], Field(min_length=1, max_length=100)] = ["cpu"]
     suite: Name = "default"
     labels: Annotated[dict[Name, Name], Field(max_length=100)] = {}
-    """Such as branch and commit."""
+    """Any. `branch`, `commit` and `pull_request` are understood."""
+    baseline: Name | None = None
+    """A branch. The run then fails only on what got worse since the suite's latest run there."""
+    known_failures: Annotated[list[KnownFailure], Field(max_length=200_000)] = []
+    partial: StrictBool = False
+    """It has only some of its suite's cases, so it is never a baseline."""
+    callback: Callback | None = None
+    upload: dict[BackendName, BackendName] | None = None
+    """If the submitter runs the cases itself and uploads the results: the platform of each backend."""
     deadline: Annotated[Seconds, Field(le=_A_YEAR)] | None = None
     """Seconds after which the jobs that are left end as `unavailable`."""
 
@@ -38,6 +53,15 @@ class RunRequest(Written):
         for position, name in enumerate(self.names):
             if seen.setdefault(name, position) != position:
                 raise ValueError(f"cases[{seen[name]}] and cases[{position}] have the same name, {name!r}")
+        return self
+
+    @model_validator(mode="after")
+    def _uploads_are_of_their_platforms(self) -> Self:
+        if self.upload is not None and set(self.upload) != set(self.backends):
+            raise ValueError("upload must give the platform of each backend, and of no other")
+        for name, platform in (self.upload or {}).items():
+            if claimed_platform(name) not in (None, platform):
+                raise ValueError(f"results of platform {platform} cannot go by {name!r}, which means another")
         return self
 
     @property
@@ -99,6 +123,12 @@ class BackendProgress(Reported):
     running: int
 
 
+class Baseline(Reported):
+    branch: str
+    run: str | None
+    """None if the suite had no run there to compare with. Then every failure fails the run."""
+
+
 class Run(Reported):
     id: str
     suite: str
@@ -116,9 +146,26 @@ class Run(Reported):
     """The backends, references among them, that have jobs of this run and no live worker."""
     submitter: str | None
     """The name of the token that submitted it."""
+    uploaded: bool = False
+    """Its submitter computed the results, and no worker of the service did."""
+    partial: bool = False
+    """It lacks some of its suite's cases, or some of its jobs never ran."""
+    rerun_of: str | None = None
+    baseline: Baseline | None = None
+    worse: int | None = None
+    """How many results got worse, once a run that has a baseline to compare with is finished."""
+    known_failures: int = 0
+    """How many of its failures are known, once it is finished."""
+    unexpected_passes: int = 0
+    """How many passes its known failures list."""
     created_at: datetime
     deadline_at: datetime | None
     finished_at: datetime | None
+
+
+class Accepted(Run):
+    callback: Callback | None = None
+    """With its secret, if the service made one. No other answer has that."""
 
 
 class RunPage(Reported):

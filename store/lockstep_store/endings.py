@@ -3,14 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from lockstep_schemas.result import Finding, Outcome, Verdict
 from lockstep_store.clock import now
-from lockstep_store.tables import jobs, reference_tensors, references, results, runs
+from lockstep_store.closing import close
+from lockstep_store.tables import cases, jobs, reference_tensors, references, results, runs
 
 _LOCK = select(runs.c.number).where(runs.c.number == bindparam("run")).with_for_update(key_share=True)
 _RECORD = insert(results).values(finished_at=now())
+_DESCRIBE = (
+    update(cases)
+    .where(cases.c.run == bindparam("of_run"), cases.c.position == bindparam("at"), cases.c.ops.is_(None))
+    .values(ops=bindparam("its_ops"), types=bindparam("its_types"))
+)
 _COUNT_DOWN = (
     update(runs)
     .where(runs.c.number == bindparam("run"))
@@ -36,11 +42,14 @@ def record(connection: Connection, run: int, rows: Sequence[dict[str, Any]]) -> 
     if not rows:
         return
     connection.execute(_RECORD, [{**row, "run": run} for row in rows])
+    if described := [_described(run, row["position"], uses) for row in rows if (uses := row["detail"]["uses"])]:
+        connection.execute(_DESCRIBE, described)
     if connection.scalar(_COUNT_DOWN, {"run": run, "ended": len(rows)}) == 0:
-        close = {"finished_at": now(), "conclusion": _conclusion(connection, run)}
-        connection.execute(update(runs).where(runs.c.number == run).values(close))
-        connection.execute(delete(jobs).where(jobs.c.run == run))  # References that nobody waits for any more.
-        connection.execute(delete(references).where(references.c.run == run))
+        close(connection, run)
+
+
+def _described(run: int, position: int, uses: dict[str, list[str]]) -> dict[str, Any]:
+    return {"of_run": run, "at": position, "its_ops": " ".join(uses["ops"]), "its_types": " ".join(uses["types"])}
 
 
 def answer(connection: Connection, reference: int, outcome: Outcome, tensors: Mapping[str, bytes]) -> None:
@@ -67,12 +76,3 @@ def end_jobs(connection: Connection, which: ColumnElement[bool], verdict: Verdic
                 answer(connection, job.gives, outcome, {})
         counted = sorted((job.position, job.backend) for job in ended if job.gives is None)
         record(connection, run, [{**template, "position": at, "backend": backend} for at, backend in counted])
-
-
-def _conclusion(connection: Connection, run: int) -> str:
-    def any_of(verdicts: list[Verdict]) -> bool:
-        return bool(connection.scalar(select(exists().where(results.c.run == run, results.c.verdict.in_(verdicts)))))
-
-    if any_of([Verdict.CANCELLED]):
-        return "cancelled"
-    return "failure" if any_of([verdict for verdict in Verdict if verdict.fails_the_run]) else "success"

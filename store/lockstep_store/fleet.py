@@ -38,13 +38,7 @@ class Registration:
 def register(store: Store, worker: Registration, fingerprint: Fingerprint) -> int:
     """Records a worker and returns its id. Its backend becomes known, or comes out of retirement."""
     with store.write() as connection:
-        known = upsert(connection, backends).values(name=worker.backend, platform=fingerprint.platform)
-        known = known.on_conflict_do_update(index_elements=[backends.c.name], set_={"retired_at": None})
-        platform = connection.scalar(known.returning(backends.c.platform))
-        if platform != fingerprint.platform:
-            raise Conflict(
-                f"backend {worker.backend} is of platform {platform}, and this worker is of {fingerprint.platform}"
-            )
+        note_platform(connection, worker.backend, fingerprint.platform, in_service=True)
         row = insert(workers).values(
             **vars(worker),
             fingerprint=fingerprint.model_dump(),
@@ -53,6 +47,18 @@ def register(store: Store, worker: Registration, fingerprint: Fingerprint) -> in
             stopped=False,
         )
         return int(connection.execute(row.returning(workers.c.id)).scalar_one())
+
+
+def note_platform(connection: Connection, backend: str, platform: str, *, in_service: bool) -> None:
+    """A name keeps its first platform. One that has had only uploads is not in service, so no job waits for it."""
+    known = upsert(connection, backends).values(
+        name=backend, platform=platform, retired_at=None if in_service else now()
+    )
+    known = known.on_conflict_do_update(
+        index_elements=["name"], set_={"retired_at": None if in_service else backends.c.retired_at}
+    )
+    if (first := connection.scalar(known.returning(backends.c.platform))) != platform:
+        raise Conflict(f"backend {backend} is of platform {first}, and this one is of {platform}")
 
 
 def heartbeat(store: Store, worker: int, fingerprint: Fingerprint) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import func, select, sql
 
 from lockstep_schemas.case import Case
 from lockstep_schemas.checks import artifact_name
@@ -17,7 +17,7 @@ from lockstep_store.runs import run_row
 from lockstep_store.tables import cases, results, runs
 
 _SUMMARIES = select(
-    *results.c[("id", "position", "backend", "finished_at", *Finding.model_fields)],
+    *results.c[("id", "position", "backend", "finished_at", "known", *Finding.model_fields)],
     runs.c.id.label("run"),
     cases.c.name.label("case"),
 ).select_from(results.join(cases).join(runs))
@@ -48,12 +48,23 @@ def list_results(
 
 
 def get_result(store: Store, result_id: int) -> Result:
-    query = _SUMMARIES.add_columns(results.c.worker, results.c.detail).where(results.c.id == result_id)
+    sender = sql.case((runs.c.uploaded, func.coalesce(runs.c.submitter, "anonymous"))).label("uploaded_by")
+    query = _SUMMARIES.add_columns(results.c.worker, results.c.detail, sender).where(results.c.id == result_id)
     with store.read() as connection:
         row = connection.execute(query).one_or_none() if 0 < result_id < 2**63 else None
     if row is None:
         raise NotFound(f"there is no result {result_id}")
     return Result.model_validate({**row._mapping, **row.detail})
+
+
+def siblings(store: Store, result_id: int) -> list[ResultSummary]:
+    """The results of this one's case in its run, itself included, in the order of the run's backends."""
+    own = get_result(store, result_id)
+    with store.read() as connection:
+        run = run_row(connection, own.run)
+        rows = connection.execute(_SUMMARIES.where(results.c.run == run.number, results.c.position == own.position))
+        found = [ResultSummary.model_validate(row._mapping) for row in rows]
+    return sorted(found, key=lambda each: run.backends.index(each.backend))
 
 
 def get_tensor(store: Store, result_id: int, role: Literal["inputs", "outputs"], index: int) -> TypedTensor:

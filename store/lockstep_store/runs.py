@@ -35,7 +35,7 @@ def run_row(connection: Connection, run_id: str) -> Row[Any]:
 
 def get_run(store: Store, run_id: str) -> Run:
     with store.read() as connection:
-        return _described(connection, [run_row(connection, run_id)])[0]
+        return described(connection, [run_row(connection, run_id)])[0]
 
 
 def is_finished(store: Store, run_id: str) -> bool:
@@ -65,7 +65,7 @@ def list_runs(
         query = query.where(exists().where(labels.c.run == runs.c.number, labels.c.key == key, labels.c.value == value))
     with store.read() as connection:
         rows, after = page(connection, query, runs.c.number, cursor, limit, descending=True)
-        return RunPage(items=_described(connection, rows), next=after)
+        return RunPage(items=described(connection, rows), next=after)
 
 
 def cancel(store: Store, run_id: str) -> Run:
@@ -76,11 +76,16 @@ def cancel(store: Store, run_id: str) -> Run:
     return get_run(store, run_id)
 
 
-def _described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
-    numbers = [row.number for row in rows]
+def labels_of(connection: Connection, numbers: Sequence[int]) -> dict[int, dict[str, str]]:
     labelled: dict[int, dict[str, str]] = defaultdict(dict)
     for label in connection.execute(select(labels).where(labels.c.run.in_(numbers))):
         labelled[label.run][label.key] = label.value
+    return labelled
+
+
+def described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
+    numbers = [row.number for row in rows]
+    labelled = labels_of(connection, numbers)
 
     verdicts: dict[tuple[int, str], Counter[Verdict]] = defaultdict(Counter)
     by_verdict = (results.c.run, results.c.backend, results.c.verdict)
@@ -102,22 +107,23 @@ def _described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
         queued, running = (left.jobs - left.running, left.running) if left else (0, 0)
         return BackendProgress(name=backend, counts=_ordered(verdicts[run, backend]), queued=queued, running=running)
 
-    def described(row: Row[Any]) -> Run:
+    def as_run(row: Row[Any]) -> Run:
         backends = [progress(row.number, name) for name in row.backends]
         counts = sum((verdicts[row.number, name] for name in row.backends), Counter[Verdict]())
         return Run.model_validate(
             {
                 **row._mapping,
                 "labels": labelled[row.number],
+                "baseline": row.baseline_branch and {"branch": row.baseline_branch, "run": row.baseline},
                 "status": "finished" if row.finished_at else "running" if row.number in under_way else "queued",
                 "done": row.total - row.remaining,
                 "counts": _ordered(counts),
                 "backends": backends,
-                "waiting_for": [backend for run, backend in waiting if run == row.number],
+                "waiting_for": [backend for run, backend in waiting if run == row.number and not row.uploaded],
             }
         )
 
-    return [described(row) for row in rows]
+    return [as_run(row) for row in rows]
 
 
 def _ordered(counts: Counter[Verdict]) -> dict[Verdict, int]:

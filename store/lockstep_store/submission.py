@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, insert, select
 
+from lockstep_schemas.case import Case
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Conflict, Invalid
 from lockstep_schemas.result import Outcome, Verdict
 from lockstep_schemas.run import RunRequest
 from lockstep_schemas.tensor import digest
-from lockstep_store import blobs, fleet, specs
+from lockstep_store import blobs, callbacks, fleet, specs
+from lockstep_store.changes import baseline_for
 from lockstep_store.clock import now
+from lockstep_store.closing import LISTED_FAILURES
 from lockstep_store.database import Store, upsert
 from lockstep_store.endings import record, result_row
 from lockstep_store.tables import cases, is_queued, jobs, labels, runs
@@ -24,6 +27,9 @@ class Origin:
     idempotency_key: str | None = None
     private_to: str | None = None
     """See `fleet.queue_name`."""
+    rerun_of: str | None = None
+    only: frozenset[tuple[str, str]] | None = None
+    """The cases and backends that get a job, if not all do."""
 
 
 def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) -> str:
@@ -35,7 +41,10 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
     if origin.idempotency_key is not None:
         key = digest(f"{origin.submitter}\n{origin.idempotency_key}".encode())
         request_digest = digest(repr((request.model_dump(exclude={"cases"}), request.names, packed)).encode())
-    total = len(request.cases) * len(request.backends)
+    total = len(request.cases) * len(request.backends) if origin.only is None else len(origin.only)
+    listed = LISTED_FAILURES.dump_json(request.known_failures)
+    if request.known_failures:
+        data[digest(listed)] = listed
 
     with store.write() as connection:
         new_run = upsert(connection, runs).values(
@@ -45,6 +54,13 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
             total=total,
             remaining=total,
             submitter=origin.submitter,
+            uploaded=request.upload is not None,
+            chose_cases=request.partial,
+            partial=request.partial,
+            rerun_of=origin.rerun_of,
+            baseline_branch=request.baseline,
+            baseline=request.baseline and baseline_for(connection, request.suite, request.baseline, request.backends),
+            listed_failures=digest(listed) if request.known_failures else None,
             idempotency_key=key,
             request_digest=request_digest,
             created_at=now(),
@@ -59,8 +75,15 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
                 raise Conflict(f"this Idempotency-Key was used for another request, which made {earlier.id}")
             return str(earlier.id)
 
-        platforms = _platforms_of(connection, request.backends, "backends")
-        _platforms_of(connection, request.references, "expect.reference")
+        if request.upload is None:
+            platforms = _platforms_of(connection, request.backends, "backends")
+            _platforms_of(connection, request.references, "expect.reference")
+        else:
+            platforms = request.upload
+            for backend in sorted(platforms):
+                fleet.note_platform(connection, backend, platforms[backend], in_service=False)
+        if request.callback:
+            callbacks.attach(connection, run, request.callback)
         blobs.put(connection, data)
         if request.labels:
             connection.execute(insert(labels), [{"run": run, "key": k, "value": v} for k, v in request.labels.items()])
@@ -77,7 +100,12 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
             ],
         )
         for backend, platform in platforms.items():
-            _enqueue(connection, run, request, backend, platform, fleet.queue_name(backend, origin.private_to))
+            queue = fleet.queue_name(backend, run_id if request.upload else origin.private_to)
+            names = enumerate(request.names)
+            chosen = {
+                at: request.cases[at] for at, name in names if origin.only is None or (name, backend) in origin.only
+            }
+            _enqueue(connection, run, chosen, backend, platform, queue)
     return run_id
 
 
@@ -89,12 +117,14 @@ def _platforms_of(connection: Connection, backends: list[str], field: str) -> di
     return {name: known[name] for name in backends}
 
 
-def _enqueue(connection: Connection, run: int, request: RunRequest, backend: str, platform: str, queue: str) -> None:
+def _enqueue(
+    connection: Connection, run: int, chosen: dict[int, Case], backend: str, platform: str, queue: str
+) -> None:
     # Ranks count from the head of the queue, not its tail, so a new run takes turns with those before it.
     head = connection.scalar(select(func.min(jobs.c.rank)).where(jobs.c.queue == queue, is_queued)) or 0
     queued: list[dict[str, object]] = []
     skipped = []
-    for position, case in enumerate(request.cases):
+    for position, case in chosen.items():
         place = {"position": position, "backend": backend}
         if case.runs_on(backend, platform):
             queued.append({**place, "run": run, "queue": queue, "rank": head + len(queued), "attempts": 0})

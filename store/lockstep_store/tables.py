@@ -1,4 +1,4 @@
-"""The tables. Only a migration makes or changes one, and a test holds the two equal."""
+"""The tables, but for those of callbacks. Only a migration makes or changes one, and a test holds the two equal."""
 
 from sqlalchemy import (
     JSON,
@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 from lockstep_store.clock import Moment
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 """The revision of the newest migration."""
 
 metadata = MetaData(
@@ -82,6 +82,16 @@ runs = Table(
     Column("remaining", Integer, nullable=False),
     Column("conclusion", Text),
     Column("submitter", Text),
+    Column("uploaded", Boolean, nullable=False),
+    Column("chose_cases", Boolean, nullable=False),  # It was submitted with only some of its suite's.
+    Column("partial", Boolean, nullable=False),  # That, or some of its jobs never ran.
+    Column("rerun_of", Text),
+    Column("baseline_branch", Text),
+    Column("baseline", ForeignKey("runs.id")),
+    Column("listed_failures", Text),  # The digest of a blob, which holds them as JSON.
+    Column("worse", Integer),
+    Column("known_failures", Integer, nullable=False, server_default="0"),
+    Column("unexpected_passes", Integer, nullable=False, server_default="0"),
     Column("idempotency_key", Text, unique=True),
     Column("request_digest", Text),
     Column("created_at", Moment, nullable=False),
@@ -105,6 +115,9 @@ cases = Table(
     Column("position", Integer, primary_key=True),
     Column("name", Text, nullable=False),
     Column("spec", JSON, nullable=False),
+    Column("ops", Text),  # With spaces between, as the first backend to load the module found them.
+    Column("types", Text),
+    Index(None, "name", "run"),
 )
 
 # What a run's jobs have asked of reference backends. Both tables forget a run when it closes.
@@ -174,6 +187,8 @@ results = Table(
     Column("message", Text, nullable=False),
     Column("stage", Text),
     Column("folded", Boolean, nullable=False),
+    Column("nondeterministic", Boolean, nullable=False),
+    Column("known", Text),
     Column("inputs_digest", Text),
     Column("outputs_digest", Text),
     Column("detail", JSON, nullable=False),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, compiler, doctor, operate, run, show
+from lockstep.cli import backends, callbacks, compiler, doctor, operate, run, show
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -18,6 +18,7 @@ app.command()(show.show)
 app.command()(compiler.passes)
 app.command()(doctor.doctor)
 app.add_typer(backends.app, name="backends")
+app.add_typer(callbacks.app, name="callbacks")
 app.command()(operate.serve)
 app.command()(operate.worker)
 app.command()(operate.migrate)

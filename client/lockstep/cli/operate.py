@@ -41,7 +41,7 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve the API, and run the sweeper.
+    """Serve the API, run the sweeper, and deliver callbacks.
 
     With LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL, workers run the jobs. With neither, this process does.
     """
@@ -49,6 +49,7 @@ def serve(
 
     from lockstep_api import create_app
     from lockstep_api.access import needs_tokens
+    from lockstep_workers.delivery import delivering
     from lockstep_workers.sweeper import sweeping
 
     _become_a_service()
@@ -61,6 +62,7 @@ def serve(
         closing(settings.store()) as store,
         _workers(store, broker, backend, limits) as wake,
         sweeping(store, wake, settings.unserved_seconds),
+        delivering(store, settings.public_url),
     ):
         address, port = listener.getsockname()[:2]
         guarded = needs_tokens(store, address)

@@ -1,0 +1,5 @@
+"""Routes: a run for CI."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["reports"])

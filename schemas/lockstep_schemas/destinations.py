@@ -1,0 +1,5 @@
+"""Where callbacks may go."""
+
+
+def admit(url: str) -> None:
+    """Raises `Invalid`."""

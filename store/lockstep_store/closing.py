@@ -1,0 +1,72 @@
+"""Closing a run: its known failures, what got worse, and so its conclusion."""
+
+from typing import Any
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, Row, bindparam, delete, func, select, update
+
+from lockstep_schemas.known_failures import KnownFailure, KnownFailures
+from lockstep_schemas.result import Verdict
+from lockstep_store import blobs, callbacks
+from lockstep_store.changes import changes_between
+from lockstep_store.clock import now
+from lockstep_store.tables import cases, jobs, references, results, runs
+
+LISTED_FAILURES = TypeAdapter(list[KnownFailure])
+
+
+def close(connection: Connection, number: int) -> None:
+    """For a run that is locked, and has its last result."""
+    run = connection.execute(select(runs).where(runs.c.number == number)).one()
+    _mark_known(connection, run)
+    is_known = results.c.known.is_not(None)
+    tally = select(results.c.verdict, is_known, func.count()).where(results.c.run == number)
+    counts = [(Verdict(verdict), *rest) for verdict, *rest in connection.execute(tally.group_by("verdict", is_known))]
+    verdicts = {verdict for verdict, _, _ in counts}
+    unexpected = sum(count for verdict, known, count in counts if known and verdict == Verdict.PASS)
+    worse = _worse(connection, run)
+    has_failed = (
+        worse if worse is not None else unexpected or any(v.fails_the_run and not known for v, known, _ in counts)
+    )
+    closed = {
+        "finished_at": now(),
+        "conclusion": "cancelled" if Verdict.CANCELLED in verdicts else "failure" if has_failed else "success",
+        "partial": run.partial or Verdict.UNAVAILABLE in verdicts or Verdict.CANCELLED in verdicts,
+        "worse": worse,
+        "known_failures": sum(count for _, known, count in counts if known) - unexpected,
+        "unexpected_passes": unexpected,
+    }
+    connection.execute(update(runs).where(runs.c.number == number).values(closed))
+    connection.execute(delete(jobs).where(jobs.c.run == number))  # References that nobody waits for any more.
+    connection.execute(delete(references).where(references.c.run == number))
+    callbacks.announce(connection, number)
+
+
+def listed_failures(connection: Connection, run: Row[Any]) -> list[KnownFailure]:
+    if run.listed_failures is None:
+        return []
+    return LISTED_FAILURES.validate_json(blobs.get(connection, [run.listed_failures])[run.listed_failures])
+
+
+def _mark_known(connection: Connection, run: Row[Any]) -> None:
+    if not (listed := listed_failures(connection, run)):
+        return
+    known = KnownFailures(listed)
+    query = select(results.c.id, cases.c.name, results.c.backend, results.c.verdict).select_from(results.join(cases))
+    marks = [
+        {"result": result, "reason": reason}
+        for result, case, backend, verdict in connection.execute(query.where(results.c.run == run.number)).all()
+        if (reason := known.reason(case, backend, Verdict(verdict)))
+    ]
+    if marks:
+        mark = update(results).where(results.c.id == bindparam("result")).values(known=bindparam("reason"))
+        connection.execute(mark, marks)
+
+
+def _worse(connection: Connection, run: Row[Any]) -> int | None:
+    if run.baseline is None:
+        return None
+    baseline = connection.execute(select(runs).where(runs.c.id == run.baseline)).one()
+    return sum(
+        each.worse for each in changes_between(connection, baseline, run, [(name, name) for name in run.backends])
+    )

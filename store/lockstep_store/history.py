@@ -1,0 +1,119 @@
+"""Across time: the diff of two runs, and one case's past."""
+
+from collections import Counter, defaultdict
+from itertools import takewhile
+from typing import Any
+
+from sqlalchemy import Connection, Row, exists, func, select
+
+from lockstep_schemas.backend import Fingerprint
+from lockstep_schemas.diff import Diff, History, Moment, VersionChange
+from lockstep_schemas.refusals import Conflict, Invalid, NotFound
+from lockstep_schemas.result import Verdict
+from lockstep_schemas.run import BRANCH
+from lockstep_store.changes import baseline_for, changes_between, is_of_a_pull_request
+from lockstep_store.database import Store
+from lockstep_store.runs import labels_of, run_row
+from lockstep_store.tables import cases, labels, results, runs
+
+_NEVER_RAN = (Verdict.SKIPPED, Verdict.UNAVAILABLE, Verdict.CANCELLED)
+
+
+def diff(
+    store: Store,
+    run_id: str,
+    *,
+    against: str | None = None,
+    baseline: str | None = None,
+    backend: str | None = None,
+    against_backend: str | None = None,
+) -> Diff:
+    """Of a run from another: `against`, the latest on the branch `baseline`, or else its own baseline.
+
+    With `against_backend`, it is of `backend` from that one, by default within the run.
+    """
+    if against and baseline:
+        raise Invalid("give another run or a branch to compare with, and not both")
+    if against_backend and not backend:
+        raise Invalid("to compare with another backend, name this run's too")
+    with store.read() as connection:
+        after = run_row(connection, run_id)
+        if baseline:
+            against = baseline_for(connection, after.suite, baseline, after.backends, after.number)
+        elif against is None:
+            against = run_id if against_backend else after.baseline
+        if against is None:
+            branch = baseline or after.baseline_branch
+            why = f"suite {after.suite!r} had no baseline on {branch!r} yet" if branch else "it names no baseline"
+            raise Conflict(f"{run_id} has nothing to be compared with: {why}")
+        before = run_row(connection, against)
+        for run, name in ((after, backend), (before, against_backend)):
+            if name and name not in run.backends:
+                raise NotFound(f"{run.id} has no backend {name}; it has {', '.join(run.backends)}")
+        pairs = [(against_backend or backend, backend)] if backend else [(name, name) for name in after.backends]
+        if backend is None and len(before.backends) == len(after.backends) == 1:
+            pairs = [(before.backends[0], after.backends[0])]
+        changes = changes_between(connection, before, after, pairs)
+        old, new = _versions(connection, before), _versions(connection, after)
+    versions = [
+        VersionChange(backend=now, what=what, before=old[was][what], after=new[now][what])
+        for was, now in pairs
+        for what in Fingerprint.model_fields
+        if was in old and now in new and old[was][what] != new[now][what]
+    ]
+    counts, worse = Counter(each.kind for each in changes), sum(each.worse for each in changes)
+    return Diff(
+        before=before.id, after=after.id, backends=pairs, counts=counts, worse=worse, versions=versions, changes=changes
+    )
+
+
+def _versions(connection: Connection, run: Row[Any]) -> dict[str, dict[str, str]]:
+    """Each field of each backend's fingerprints, from one result of each worker."""
+    has_a_runner = results.c.verdict.not_in(_NEVER_RAN)
+    samples = select(func.min(results.c.id)).where(results.c.run == run.number, has_a_runner)
+    samples = samples.group_by(results.c.backend, results.c.worker)
+    seen = defaultdict(list)
+    for backend, detail in connection.execute(select(results.c["backend", "detail"]).where(results.c.id.in_(samples))):
+        seen[backend] += filter(None, [detail["fingerprint"]])
+    return {
+        backend: {what: " and ".join(sorted({each[what] or "none" for each in found})) for what in found[0]}
+        for backend, found in seen.items()
+        if found
+    }
+
+
+def history(store: Store, suite: str, case: str, backend: str, branch: str | None = None, limit: int = 100) -> History:
+    """`first_bad` may be older than the `limit` items."""
+    query = select(results.c.id, results.c.verdict, is_of_a_pull_request.label("is_proposed"))
+    query = query.select_from(results.join(cases).join(runs)).order_by(runs.c.number.desc())
+    query = query.where(runs.c.suite == suite, cases.c.name == case, results.c.backend == backend)
+    if branch is not None:
+        query = query.where(
+            exists().where(labels.c.run == runs.c.number, labels.c.key == BRANCH, labels.c.value == branch)
+        )
+    with store.read() as connection:
+        rows = connection.execute(query).all()
+        counted = [row for row in rows if not row.is_proposed and row.verdict not in _NEVER_RAN[1:]]
+        bad = list(takewhile(lambda row: row.verdict != Verdict.PASS, counted))
+        good = counted[len(bad) : len(bad) + 1] if bad else []
+        if not good:  # It never passed, so only a failure is bad.
+            bad = list(takewhile(lambda row: Verdict(row.verdict).fails_the_run, bad))
+        moments = _moments(connection, [row.id for row in (*rows[:limit], *bad[-1:], *good)])
+    return History(
+        items=[moments[row.id] for row in rows[:limit]],
+        first_bad=moments[bad[-1].id] if bad else None,
+        last_good=moments[good[0].id] if good else None,
+    )
+
+
+def _moments(connection: Connection, ids: list[int]) -> dict[int, Moment]:
+    of_the_run = (runs.c.number, runs.c.id.label("run"), runs.c.created_at)
+    query = select(
+        *of_the_run, results.c.id.label("result"), results.c["verdict", "message", "outputs_digest", "detail"]
+    )
+    rows = connection.execute(query.join(runs, runs.c.number == results.c.run).where(results.c.id.in_(ids))).all()
+    labelled = labels_of(connection, [row.number for row in rows])
+    return {
+        row.result: Moment(**row._asdict(), labels=labelled[row.number], fingerprint=row.detail["fingerprint"])
+        for row in rows
+    }

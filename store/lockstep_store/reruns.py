@@ -1,0 +1,42 @@
+"""A stored run, to the request that runs it again."""
+
+from sqlalchemy import select
+
+from lockstep_schemas.refusals import Conflict
+from lockstep_schemas.result import Verdict
+from lockstep_schemas.run import RunRequest
+from lockstep_store import blobs, specs
+from lockstep_store.closing import listed_failures
+from lockstep_store.database import Store
+from lockstep_store.runs import labels_of, run_row
+from lockstep_store.submission import Origin
+from lockstep_store.tables import cases, results
+
+_FAILURES = [verdict for verdict in Verdict if verdict.fails_the_run]
+
+
+def again(store: Store, run_id: str, *, failures_only: bool) -> tuple[RunRequest, Origin]:
+    """It keeps the suite, the labels, the baseline's branch and the known failures, and not the callback."""
+    with store.read() as connection:
+        run = run_row(connection, run_id)
+        if run.uploaded:
+            raise Conflict(f"{run_id} was uploaded, and the service's workers would not run the same build")
+        failures = select(results.c.position, results.c.backend).where(results.c.run == run.number)
+        failed = connection.execute(failures.where(results.c.verdict.in_(_FAILURES))).tuples().all()
+        if failures_only and not failed:
+            raise Conflict(f"{run_id} has no failures")
+        positions = {position for position, _ in failed}
+        stored = connection.execute(select(cases).where(cases.c.run == run.number).order_by(cases.c.position)).all()
+        chosen = {row.position: row for row in stored if row.position in positions or not failures_only}
+        data = blobs.get(connection, {key for row in chosen.values() for key in specs.digests(row.spec)})
+        request = RunRequest(
+            cases=[specs.unpack({**row.spec, "name": row.name}, data) for row in chosen.values()],
+            backends=[name for name in run.backends if not failures_only or any(name == each for _, each in failed)],
+            suite=run.suite,
+            labels=labels_of(connection, [run.number])[run.number],
+            baseline=run.baseline_branch,
+            known_failures=listed_failures(connection, run),
+            partial=failures_only or run.chose_cases,
+        )
+    only = frozenset((chosen[position].name, backend) for position, backend in failed) if failures_only else None
+    return request, Origin(rerun_of=run_id, only=only)
