@@ -9,10 +9,13 @@ with lockstep.Client("http://127.0.0.1:8000") as client:
 from lockstep.client import Client
 from lockstep.from_jax import case_from_jax
 from lockstep.running import run
+from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend, Fingerprint
 from lockstep_schemas.case import Case
 from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.folders import load_cases
+from lockstep_schemas.rates import Rates
 from lockstep_schemas.refusals import (
     Conflict,
     Invalid,
@@ -26,15 +29,19 @@ from lockstep_schemas.result import Result, ResultSummary, Verdict
 from lockstep_schemas.run import Run
 
 __all__ = [
+    "Agreement",
     "Backend",
     "Case",
     "Client",
     "Comparison",
     "Conflict",
+    "Diff",
     "Fingerprint",
+    "History",
     "Invalid",
     "LockstepError",
     "NotFound",
+    "Rates",
     "Result",
     "ResultSummary",
     "Run",

@@ -83,6 +83,10 @@ class Setup:
     library_options: tuple[tuple[str, bool | int | float | str], ...] = ()
     custom_calls: tuple[str, ...] = ()
     """Globs of those that the operator allows to execute."""
+    python: Path | None = None
+    """Of another environment, whose jax and plugins the runner is to use."""
+    alias: str | None = None
+    """The name that runs know it by, if that is not its own."""
 
     @property
     def executes(self) -> bool:
@@ -118,11 +122,12 @@ class Setup:
 
     def obstacle(self) -> str | None:
         """Why this host cannot serve the backend, as far as can be told without starting it."""
-        if self.plugin and not self.executes and not self.plugin_file():
+        lacks_plugin = self.plugin and not self.python and not self.plugin_file()
+        if lacks_plugin and not self.executes:
             return f"{self.name} needs its compiler: {self.install_command}"
-        if not self.present():
+        if not self.present() and (self.executes or not self.python):
             return f"{self.name} needs {self.hardware}, and this host has none"
-        if self.plugin and not self.plugin_file():
+        if lacks_plugin:
             return f"{self.name} needs its PJRT plugin: {self.install_command}"
         if self.needs_isolation and (why := isolation.obstacle()):
             return (
@@ -236,6 +241,13 @@ def built_in(name: str) -> Setup | None:
     if (row := BUILT_INS.get(family)) and not row.executes and target in targets.named(row.platform):
         return replace(row, name=name, target=target)
     return BUILT_INS.get(name)
+
+
+def kind_of(name: str) -> str:
+    """The built-in backend that a name of the user's own begins with, as `cuda-old` does. Otherwise `cpu`."""
+    words = name.split("-")
+    starts = ("-".join(words[:count]) for count in range(len(words), 0, -1))
+    return next(filter(built_in, starts), claimed_platform(name) or "cpu")
 
 
 def check_pool_name(backend: Setup, name: str) -> None:

@@ -1,13 +1,15 @@
 """A program, compiled once, run on each set of inputs and held to what is expected."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from lockstep_engine import shapes
 from lockstep_engine.build import Runnable
 from lockstep_engine.expectations import Expectation, Expectations
 from lockstep_engine.load import Program
 from lockstep_engine.log import Log
-from lockstep_engine.mismatches import explain
+from lockstep_engine.mismatches import explain, on_repeats
 from lockstep_engine.protocol import Job
 from lockstep_engine.references import Reference, is_all_nan, undefined_share
 from lockstep_engine.refusal import OverLimit
@@ -15,10 +17,18 @@ from lockstep_engine.trials import Trials
 from lockstep_schemas.case import Distribution
 from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.dtypes import Array
-from lockstep_schemas.result import Generated, Verdict
+from lockstep_schemas.result import Generated, Repeats, Verdict
+from lockstep_schemas.tensor import digest
 
 Expected = Callable[[int, int], list[Expectation]]
 """Of a trial and a replica."""
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    replicas: list[list[Array]]
+    comparisons: list[Comparison]
+    mismatch: str
 
 
 class Execution:
@@ -65,33 +75,53 @@ class Execution:
 
     def against(self, expected: Expected, distribution: Distribution) -> str | None:
         """The first mismatch. Every trial runs all the same, so that the digests of two backends can be compared."""
-        first_mismatch = None
+        first_mismatch, repeats = None, None
         for trial, (seed, inputs) in enumerate(self._trials.inputs(distribution)):
             if trial == 0:  # So that they are there if it fails to run.
                 self._record_inputs(inputs, seed, distribution, keep=True)
-            replicas = self._run(inputs)
-            comparisons: list[Comparison] = []
-            mismatch = None
-            for replica, outputs in enumerate(replicas):
-                found = [each.judge(outputs) for each in expected(trial, replica)]
-                if len(replicas) > 1:
-                    found = [
-                        each.model_copy(update={"subject": f"replica {replica}, {each.subject}"}) for each in found
-                    ]
-                mismatch = mismatch or explain(found, outputs)
-                comparisons += [
-                    each.model_copy(update={"output": each.output + replica * len(outputs)}) for each in found
-                ]
-            keep = first_mismatch is None and (trial == 0 or bool(mismatch))
+            attempt, repeated = self._repeated(inputs, partial(expected, trial))
+            keep = first_mismatch is None and (trial == 0 or bool(attempt.mismatch))
             if trial > 0:
                 self._record_inputs(inputs, seed, distribution, keep=keep)
-            self._log.tensors("outputs", _flat(replicas), self._output_names(len(replicas)), keep=keep)
+            self._log.tensors("outputs", _flat(attempt.replicas), self._output_names(len(attempt.replicas)), keep=keep)
             if keep:
-                self._log.facts["comparisons"] = comparisons
-            if keep and mismatch:
+                self._log.facts["comparisons"] = attempt.comparisons
+            if repeats is None or keep or (first_mismatch is None and repeated.distinct > repeats.distinct):
+                repeats = repeated
+            if keep and attempt.mismatch:
                 drawn = f"\non inputs from seed {seed}, distribution {distribution}" if self._trials.generated else ""
-                first_mismatch = mismatch + drawn
+                first_mismatch = attempt.mismatch + drawn
+        if repeats and repeats.runs > 1:
+            self._log.facts |= {"repeats": repeats, "nondeterministic": repeats.distinct > 1}
+            self._log.notes += filter(None, [on_repeats(repeats)])
         return first_mismatch
+
+    def _repeated(self, inputs: list[Array], expected: Callable[[int], list[Expectation]]) -> tuple[_Attempt, Repeats]:
+        """The first attempt that failed, or else the first."""
+        first = self._judged(self._run(inputs), expected)
+        runs = self._job.case.repeat
+        if runs == 1:
+            return first, Repeats(runs=1, distinct=1, failed=int(bool(first.mismatch)))
+        fails = {_bits(first.replicas): bool(first.mismatch)}
+        failed = int(bool(first.mismatch))
+        for _ in range(runs - 1):
+            if (bits := _bits(replicas := self._run(inputs))) not in fails:
+                attempt = self._judged(replicas, expected)
+                fails[bits] = bool(attempt.mismatch)
+                first = attempt if attempt.mismatch and not first.mismatch else first
+            failed += fails[bits]
+        return first, Repeats(runs=runs, distinct=len(fails), failed=failed)
+
+    def _judged(self, replicas: list[list[Array]], expected: Callable[[int], list[Expectation]]) -> _Attempt:
+        comparisons: list[Comparison] = []
+        mismatch = ""
+        for replica, outputs in enumerate(replicas):
+            found = [each.judge(outputs, self._log.facts["uses"].ops) for each in expected(replica)]
+            if len(replicas) > 1:
+                found = [each.model_copy(update={"subject": f"replica {replica}, {each.subject}"}) for each in found]
+            mismatch = mismatch or explain(found, outputs)
+            comparisons += [each.model_copy(update={"output": each.output + replica * len(outputs)}) for each in found]
+        return _Attempt(replicas, comparisons, mismatch)
 
     def for_others(self) -> tuple[Verdict, str]:
         """As a reference. It alone decides how inputs are drawn, so that every backend gets the same."""
@@ -140,3 +170,7 @@ class Execution:
 
 def _flat(replicas: list[list[Array]]) -> list[Array]:
     return [output for outputs in replicas for output in outputs]
+
+
+def _bits(replicas: list[list[Array]]) -> tuple[str, ...]:
+    return tuple(digest(each.tobytes()) for each in _flat(replicas))

@@ -1,5 +1,6 @@
 """What a case, its module and its reference expect of the outputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from lockstep_engine.tolerance import default_rule, f32_bound
 from lockstep_schemas.case import Expect
 from lockstep_schemas.comparison import Comparison, Rule
 from lockstep_schemas.dtypes import Array
+from lockstep_schemas.hints import hint
 from lockstep_schemas.tensor import TypedTensor
 
 
@@ -25,9 +27,9 @@ class Expectation:
     rule: Rule
     any_nan: bool = False
 
-    def judge(self, outputs: list[Array]) -> Comparison:
+    def judge(self, outputs: list[Array], ops: Collection[str]) -> Comparison:
         expected = outputs[self.expected] if isinstance(self.expected, int) else self.expected
-        return compare(
+        found = compare(
             outputs[self.output],
             expected,
             self.rule,
@@ -35,6 +37,7 @@ class Expectation:
             output=self.output,
             any_nan=self.any_nan,
         )
+        return found if found.passed else found.model_copy(update={"hint": hint(outputs[self.output], expected, ops)})
 
 
 class Expectations:

@@ -16,14 +16,15 @@ from lockstep_engine.protocol import Job, Reply
 from lockstep_engine.references import NeedsReference, consult
 from lockstep_engine.refusal import Lacking, Refusal, Unsupported
 from lockstep_engine.trials import Trials
-from lockstep_schemas.result import Answer, Outcome, Stage, Verdict
+from lockstep_engine.uses import uses_of
+from lockstep_schemas.result import Answer, Outcome, Verdict
 from lockstep_schemas.tensor import digest
 
 _MOST_CHECKS_SHOWN = 3
 
 
 def judge(
-    job: Job, blobs: Sequence[bytes], device: xla.Device, announce: Callable[[Stage], None]
+    job: Job, blobs: Sequence[bytes], device: xla.Device, announce: Callable[[Reply], None]
 ) -> tuple[Reply, list[bytes]]:
     """The outcome with the bytes of the tensors that it keeps, or else the reference that the job needs first."""
     log, answer = Log(job.limits.kept_bytes, announce), None
@@ -51,7 +52,7 @@ def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> t
         raise Unsupported("it only compiles, so it has no values to give")
     inspection = Inspection(job, device.platform, log)
     program = load(case, device.platform, as_reference=job.as_reference, to_run=to_run)
-    log.facts["lifted"] = len(program.lifted)
+    log.facts |= {"lifted": len(program.lifted), "uses": uses_of(program)}
     log.notes += program.notes
     if not to_run:
         _compiled(_planned(job, program, device, log, to_run=False), inspection, log)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from lockstep_engine.protocol import Reply
 from lockstep_engine.records import joint_digest, record
 from lockstep_schemas.checks import Artifact
 from lockstep_schemas.dtypes import Array
@@ -18,7 +19,7 @@ _LARGEST_TENSORS_KEPT = 4
 
 
 class Log:
-    def __init__(self, kept_bytes: int, announce: Callable[[Stage], None]) -> None:
+    def __init__(self, kept_bytes: int, announce: Callable[[Reply], None]) -> None:
         self.facts: dict[str, Any] = {}
         self.notes: list[str] = []
         """What the reader of the verdict should know, whatever it is."""
@@ -32,7 +33,7 @@ class Log:
     def enter(self, stage: Stage) -> None:
         if stage != self.stage:
             self.stage = stage
-            self._announce(stage)
+            self._announce(Reply(stage=stage, uses=self.facts.get("uses")))
         self.clock(stage)
 
     def clock(self, step: str) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.dtypes import Array, TensorType
+from lockstep_schemas.result import Repeats
 
 
 def explain(comparisons: list[Comparison], outputs: list[Array]) -> str:
@@ -17,6 +18,13 @@ def explain(comparisons: list[Comparison], outputs: list[Array]) -> str:
     return "\n".join(lines)
 
 
+def on_repeats(repeats: Repeats) -> str | None:
+    if repeats.distinct > 1:
+        failed = f", and {repeats.failed} failed" if repeats.failed else ", all within the tolerance"
+        return f"nondeterministic: {repeats.runs} executions gave {repeats.distinct} different results{failed}"
+    return f"deterministic: all {repeats.runs} executions gave these same bits" if repeats.failed else None
+
+
 def _mismatch(found: Comparison) -> str:
     if not found.worst:
         return f"{found.subject} is {found.actual_type}, but {found.expected_type} was expected"
@@ -24,7 +32,7 @@ def _mismatch(found: Comparison) -> str:
     return (
         f"{found.subject}: {found.differing}/{found.elements} elements differ ({found.tolerance}); "
         f"at {worst.index}, got {worst.actual}, expected {worst.expected}"
-    )
+    ) + (f" (hint: {found.hint})" if found.hint else "")
 
 
 def _advice_on_noise(found: Comparison, outputs: list[Array]) -> str:

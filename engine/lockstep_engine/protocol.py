@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.case import Variant
 from lockstep_schemas.limits import Limits
-from lockstep_schemas.result import Outcome, Stage
+from lockstep_schemas.result import Outcome, Stage, Uses
 
 _NUMBER = struct.Struct("<Q")
 
@@ -42,6 +42,8 @@ class Reply(BaseModel):
     unable: str | None = None
     """Why the runner could not open its device."""
     stage: Stage | None = None
+    uses: Uses | None = None
+    """With `stage`, so that it is known of a module that goes on to kill its runner."""
     outcome: Outcome | None = None
     needs: str | None = None
     """The reference that the job must wait for."""

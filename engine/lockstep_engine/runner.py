@@ -36,7 +36,7 @@ def serve(backend: Setup, channel: socket.socket) -> None:
     while True:
         message, blobs = receive(channel)
         job = Job.model_validate_json(message)
-        send(channel, *judge(job, blobs, device, lambda stage: send(channel, Reply(stage=stage))))
+        send(channel, *judge(job, blobs, device, lambda progress: send(channel, progress)))
 
 
 def fingerprint(backend: Setup, device: xla.Device) -> Fingerprint:

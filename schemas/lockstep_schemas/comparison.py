@@ -74,3 +74,5 @@ class Comparison(Reported):
     infinities: Tally = Tally()
     worst: list[Difference] = []
     """Up to five elements that are out of bounds, the worst first."""
+    hint: str | None = None
+    """A habit of hardware that would explain the failure."""

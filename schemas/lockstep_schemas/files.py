@@ -65,7 +65,8 @@ def _parts(text: str) -> list[dict[str, Any]]:
     return parts or [{"module": text}]
 
 
-def _entries(path: str, text: str, limits: Limits) -> list[Any]:
+def documents_of(path: str, text: str, limits: Limits) -> list[Any]:
+    """Those of a YAML or JSON file that are not empty."""
     size = 0
     try:
         if path.lower().endswith(".json"):
@@ -81,12 +82,12 @@ def _entries(path: str, text: str, limits: Limits) -> list[Any]:
     except Exception as error:  # On a value unlike its tag, the YAML reader raises whatever Python does.
         raise Invalid(f"{path}: {str(error) or 'is not valid YAML'}") from None
     limits.enforce("request_bytes", size, f"{path}, with its aliases expanded,")
-    entries = [
-        entry
-        for document in documents
-        if document is not None
-        for entry in (document if isinstance(document, list) else [document])
-    ]
+    return [each for each in documents if each is not None]
+
+
+def _entries(path: str, text: str, limits: Limits) -> list[Any]:
+    documents = documents_of(path, text, limits)
+    entries = [entry for document in documents for entry in (document if isinstance(document, list) else [document])]
     if not entries:
         raise Invalid(f"{path}: has no cases")
     return entries

@@ -21,7 +21,8 @@ def close(connection: Connection, number: int) -> None:
     _mark_known(connection, run)
     is_known = results.c.known.is_not(None)
     tally = select(results.c.verdict, is_known, func.count()).where(results.c.run == number)
-    counts = [(Verdict(verdict), *rest) for verdict, *rest in connection.execute(tally.group_by("verdict", is_known))]
+    rows = connection.execute(tally.group_by(results.c.verdict, is_known))
+    counts = [(Verdict(verdict), bool(known), int(count)) for verdict, known, count in rows]
     verdicts = {verdict for verdict, _, _ in counts}
     unexpected = sum(count for verdict, known, count in counts if known and verdict == Verdict.PASS)
     worse = _worse(connection, run)

@@ -72,8 +72,10 @@ def _versions(connection: Connection, run: Row[Any]) -> dict[str, dict[str, str]
     has_a_runner = results.c.verdict.not_in(_NEVER_RAN)
     samples = select(func.min(results.c.id)).where(results.c.run == run.number, has_a_runner)
     samples = samples.group_by(results.c.backend, results.c.worker)
-    seen = defaultdict(list)
-    for backend, detail in connection.execute(select(results.c["backend", "detail"]).where(results.c.id.in_(samples))):
+    seen: dict[str, list[dict[str, str | None]]] = defaultdict(list)
+    for backend, detail in connection.execute(
+        select(results.c.backend, results.c.detail).where(results.c.id.in_(samples))
+    ):
         seen[backend] += filter(None, [detail["fingerprint"]])
     return {
         backend: {what: " and ".join(sorted({each[what] or "none" for each in found})) for what in found[0]}
@@ -109,7 +111,7 @@ def history(store: Store, suite: str, case: str, backend: str, branch: str | Non
 def _moments(connection: Connection, ids: list[int]) -> dict[int, Moment]:
     of_the_run = (runs.c.number, runs.c.id.label("run"), runs.c.created_at)
     query = select(
-        *of_the_run, results.c.id.label("result"), results.c["verdict", "message", "outputs_digest", "detail"]
+        *of_the_run, results.c.id.label("result"), *results.c["verdict", "message", "outputs_digest", "detail"]
     )
     rows = connection.execute(query.join(runs, runs.c.number == results.c.run).where(results.c.id.in_(ids))).all()
     labelled = labels_of(connection, [row.number for row in rows])

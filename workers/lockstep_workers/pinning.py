@@ -38,7 +38,7 @@ class Pinning:
         references: bool = True,
     ) -> Self:
         """Fills in the defaults: an accelerator's first device and one runner, or a runner for each core."""
-        check_pool_name(row, name := name or row.name)
+        check_pool_name(row, name := name or row.alias or row.name)
         if row.pin is None:
             if devices:
                 raise Invalid(f"{row.name} has no devices to choose from; to choose cores, use taskset")
@@ -55,8 +55,8 @@ class Pinning:
     @classmethod
     def sharing_a_host(cls, backends: Sequence[Setup]) -> list[Self]:
         """The defaults for several backends in one process, with the cores divided among those that use them."""
-        by_name = {backend.name: backend for backend in reversed(backends)}
-        pinnings = [cls.of(backend) for backend in reversed(by_name.values()) if backend.name not in REFERENCES]
+        by_name = {backend.alias or backend.name: backend for backend in reversed(backends)}
+        pinnings = [cls.of(backend) for name, backend in reversed(by_name.items()) if name not in REFERENCES]
         if not any(each.references for each in pinnings) and not by_name.keys().isdisjoint(REFERENCES):
             pinnings.append(replace(cls.of(BUILT_INS[REFERENCES[0]]), references=REFERENCES[1:]))
         on_cores = max(1, sum(not pinning.devices for pinning in pinnings))
@@ -64,4 +64,4 @@ class Pinning:
 
 
 def _is_plain_cpu(backend: Setup, name: str) -> bool:
-    return name == "cpu" and backend.library is None
+    return name == "cpu" and backend.library is None and backend.python is None

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from lockstep_engine import isolation, protocol
 from lockstep_engine.backends import Setup
+from lockstep_workers import other_python
 
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH")
 _INHERITED_PREFIXES = (
@@ -51,7 +52,15 @@ class RunnerProcess:
     def __init__(self, backend: Setup, devices: Sequence[int], scratch: Path) -> None:
         environment = runner_environment(backend, devices, os.environ) | {"TMPDIR": str(scratch)}
         environment.setdefault("TPU_LOG_DIR", str(scratch))
-        command = [sys.executable, "-P", "-m", "lockstep_engine.runner", json.dumps(backend.choices)]
+        if backend.python:
+            environment["PYTHONPATH"] = other_python.search_path(backend.python, scratch)
+        command = [
+            str(backend.python or sys.executable),
+            "-P",
+            "-m",
+            "lockstep_engine.runner",
+            json.dumps(backend.choices),
+        ]
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (`reap` closes it)
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_STALL_SECONDS)

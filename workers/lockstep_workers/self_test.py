@@ -43,6 +43,6 @@ def self_test(pinning: Pinning, supervisor: Supervisor, limits: Limits) -> Itera
     yield trial("StableHLO", right, module=_PRODUCT, inputs=[matrix, [1, -1]], expect={"outputs": [[-1, -1]]})
     yield trial("HLO", right, module=_SQUARE, inputs=[[1, -2, 3]], expect={"outputs": [[1, 4, 9]]})
     yield trial("a wrong value", wrong, module=_SQUARE, inputs=[[1, -2, 3]], expect={"outputs": [[1, 4, 8]]})
-    if name not in REFERENCES:
+    if pinning.backend.name not in REFERENCES:
         yield trial("a check", Verdict.PASS, module=_SQUARE, execute=False, expect=checking("multiply"))
         yield trial("a wrong check", Verdict.FAIL, module=_SQUARE, execute=False, expect=checking("divide"))

@@ -8,16 +8,15 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from lockstep_engine.backends import Setup
-from lockstep_engine.protocol import Job
+from lockstep_engine.protocol import Job, Reply
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.refusals import Conflict
-from lockstep_schemas.result import Outcome, Stage, Verdict
+from lockstep_schemas.result import Outcome, Verdict
 from lockstep_workers.process import Died, RunnerProcess
 
 _TICK_SECONDS = 0.05
 _START_SECONDS = 300
 _FATAL_LOG_LINE = re.compile(r"^F\d{4} [^\]]* (\S+)\] (.*)", re.MULTILINE)
-_FIRST_STAGE: Stage = "load"
 
 Wanted = Callable[[], bool]
 """Asked at every tick of a wait. False abandons the job."""
@@ -103,7 +102,7 @@ class Supervisor:
         """Also says whether another attempt may fare better."""
         fingerprint = self.ready(wanted)
         assert self._runner is not None
-        runner, stage = self._runner, _FIRST_STAGE
+        runner, reached = self._runner, Reply(stage="load")
         deadline = time.monotonic() + job.seconds
 
         def stopped(verdict: Verdict, message: str | None = None) -> Outcome:
@@ -111,7 +110,8 @@ class Supervisor:
             return Outcome(
                 verdict=verdict,
                 message=message or _last_words(ending, stderr),
-                stage=stage,
+                stage=reached.stage,
+                uses=reached.uses,
                 signal=ending,
                 stderr=stderr,
                 fingerprint=fingerprint,
@@ -128,12 +128,12 @@ class Supervisor:
                         if outcome.stage == "execute":  # A fault on a device can outlast the program.
                             self._reap(runner)
                         return outcome.model_copy(update={"fingerprint": fingerprint}), blobs, False
-                    stage = reply.stage or stage
+                    reached = reply
                 elif runner.resident_bytes > job.limits.job_bytes:
                     message = f"the runner's memory grew past {job.limits.name('job_bytes')}"
                     return stopped(Verdict.ERROR, message), [], True
                 elif time.monotonic() > deadline:
-                    message = f"still at the {stage} stage after {job.seconds:g} s"
+                    message = f"still at the {reached.stage} stage after {job.seconds:g} s"
                     return stopped(Verdict.TIMEOUT, message), [], not job.case.executes and self._dump.exists()
                 elif not wanted():
                     self._reap(runner)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, callbacks, compiler, doctor, operate, run, show
+from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, run, show
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -14,7 +14,11 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 app.command()(run.run)
+app.command()(run.rerun)
 app.command()(show.show)
+app.command()(comparing.compare)
+app.command()(comparing.diff)
+app.command()(comparing.history)
 app.command()(compiler.passes)
 app.command()(doctor.doctor)
 app.add_typer(backends.app, name="backends")

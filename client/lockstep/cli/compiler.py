@@ -37,7 +37,13 @@ def passes(
     cases = load_cases(module) if module else [Case(module=_PLAIN)]
     if len(cases) != 1:
         raise Invalid(f"{module} has {len(cases):,} cases, and one is needed")
-    text, _ = _compiled(cases[0], backend, PASS_LIST, server, hosting.Hosting(target, plugin, plugin_options))
+    text, _ = _compiled(
+        cases[0],
+        hosting.name_of(backend),
+        PASS_LIST,
+        server,
+        hosting.Hosting(target, plugin, plugin_options, None, [backend]),
+    )
     print(printable(text), end="")
 
 

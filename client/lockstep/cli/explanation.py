@@ -55,7 +55,7 @@ def _comparison(found: Comparison, *, titled: bool) -> Iterator[str]:
         for name, tally in (("NaN", found.nans), ("infinite", found.infinities))
         if tally.actual or tally.expected
     ]
-    yield "; ".join([f"  largest error: {_errors(found.max_abs, found.max_rel, found.max_ulp)}", *counts])
+    yield "; ".join([f"  largest error: {errors(found.max_abs, found.max_rel, found.max_ulp)}", *counts])
     rows = [_cells(each) for each in found.worst]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -67,11 +67,11 @@ def _cells(each: Difference) -> tuple[str, ...]:
         str(each.index),
         f"got {each.actual}",
         f"expected {each.expected}",
-        _errors(each.abs, each.rel, each.ulp),
+        errors(each.abs, each.rel, each.ulp),
     )
 
 
-def _errors(absolute: float | None, relative: float | None, ulp: int | None) -> str:
+def errors(absolute: float | None, relative: float | None, ulp: int | None) -> str:
     if absolute is None:
         return ""
     return f"abs {absolute:.3g}, rel {relative:.3g}" + ("" if ulp is None else f", {ulp:,} ULP")
@@ -87,6 +87,9 @@ def _provenance(result: Result) -> Iterator[str]:
         "judged against": f"{result.reference}, on {described(theirs)}" if theirs else result.reference,
         "inputs": drawn and f"generated; seed {drawn.seed}, {drawn.distribution}, iterations {drawn.iterations}",
         "module": result.route and _ROUTES[result.route],
+        "repeated": result.repeats and f"{result.repeats.runs} times",
+        "known failure": result.known,
+        "uploaded by": result.uploaded_by,
         "lifted": result.lifted and f"{result.lifted} of its constants became the last inputs",
         "folded": result.folded and "the compiler reduced the program to constants",
         "texts, for --stage": ", ".join(each.name for each in result.artifacts),

@@ -10,13 +10,16 @@ from typing import Any
 
 from lockstep.cli.hosting import Hosting
 from lockstep.cli.settings import Settings
+from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import REFERENCES, Backend
 from lockstep_schemas.case import Case
+from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.limits import Limits
+from lockstep_schemas.rates import Rates
 from lockstep_schemas.result import Result, ResultPage, ResultSummary
 from lockstep_schemas.run import Run, RunPage, RunRequest
-from lockstep_store import fleet, results, runs, submission
+from lockstep_store import across, fleet, history, results, runs, submission
 from lockstep_store.database import Store
 from lockstep_workers.embedded import working
 from lockstep_workers.pinning import Pinning
@@ -62,6 +65,18 @@ class Local:
     def case(self, result_id: int) -> Case:
         return results.get_case(self._store, result_id)
 
+    def agreement(self, result_id: int) -> Agreement:
+        return across.agreement_on(self._store, result_id)
+
+    def rates(self, run_id: str) -> Rates:
+        return across.rates(self._store, run_id)
+
+    def diff(self, run_id: str, **compared: str | None) -> Diff:
+        return history.diff(self._store, run_id, **compared)
+
+    def history(self, case: str, backend: str, *, suite: str, branch: str | None) -> History:
+        return history.history(self._store, suite, case, backend, branch)
+
     def backends(self) -> list[Backend]:
         return fleet.list_backends(self._store)
 
@@ -70,12 +85,14 @@ class Local:
 
 
 @contextmanager
-def running(request: RunRequest, how: Hosting) -> Iterator[tuple[Local, str]]:
+def running(request: RunRequest, how: Hosting, origin: submission.Origin | None = None) -> Iterator[tuple[Local, str]]:
     """Submits `request` to workers that take only its jobs, and gives the run's id."""
     settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
     request.enforce(limits)
     setups = how.setups([*request.backends, *request.references])
-    views = (case.on(each.name, each.platform) for case in request.cases for each in setups if each.executes)
+    views = (
+        case.on(each.alias or each.name, each.platform) for case in request.cases for each in setups if each.executes
+    )
     if any(view.executes and view.expect.outputs is None and view.expect.error is None for view in views):
         setups += Hosting().setups(REFERENCES)
     pinnings = [
@@ -85,7 +102,9 @@ def running(request: RunRequest, how: Hosting) -> Iterator[tuple[Local, str]]:
     with closing(settings.embedded_store()) as store:
         workers = [Worker(store, pinning, limits, private) for pinning in pinnings]
         with working(workers) as wake, sweeping(store, wake, settings.unserved_seconds):
-            run_id = submission.submit(store, request, limits, submission.Origin(private_to=private))
+            run_id = submission.submit(
+                store, request, limits, replace(origin or submission.Origin(), private_to=private)
+            )
             try:
                 wake()
                 yield Local(store, workers), run_id

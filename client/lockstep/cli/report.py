@@ -1,24 +1,22 @@
 """A run as people read it: the cases × backends matrix, with the failures explained."""
 
-import json
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lockstep.cli.changes import print_diff
 from lockstep.cli.explanation import explanation, styled
-from lockstep.cli.source import Source, in_order
+from lockstep.cli.source import Source
+from lockstep_schemas.agreement import groups_of
+from lockstep_schemas.diff import Diff
 from lockstep_schemas.result import ResultSummary, Verdict
 from lockstep_schemas.run import Run
-
-EveryRow = Annotated[bool, typer.Option("--all", help="Show every case and explain every failure, however many.")]
 
 _MOST_QUIET_ROWS = 40
 _MOST_ROWS = 200
@@ -46,20 +44,12 @@ def tally(counts: Mapping[Verdict, int]) -> Text:
     return Text(", ").join(styled(verdict, f"{count:,} {verdict}") for verdict, count in counts.items())
 
 
-def print_run(source: Source, run: Run, *, as_json: bool, every_row: bool) -> None:
-    order = [backend.name for backend in run.backends]
-    results = in_order(source, run)
-    if as_json:
-        document = {
-            "run": run.model_dump(mode="json"),
-            "results": [each.model_dump(mode="json") for each in results],
-        }
-        print(json.dumps(document, indent=2))
-        return
-
+def print_run(source: Source, run: Run, results: list[ResultSummary], diff: Diff | None, *, every_row: bool) -> None:
     console = terminal()
-    _print_matrix(console, order, results, every_row)
+    _print_matrix(console, run, results, every_row)
+    worse = {each.after.result for each in diff.changes if each.worse and each.after} if diff else None
     failures = [each for each in results if each.verdict.fails_the_run and each.verdict not in _NEVER_RAN]
+    failures = [each for each in failures if every_row or (each.id in worse if worse is not None else not each.known)]
     explained = failures if every_row else failures[:_MOST_EXPLAINED]
     for failure in explained:
         console.print()
@@ -67,16 +57,40 @@ def print_run(source: Source, run: Run, *, as_json: bool, every_row: bool) -> No
     console.print()
     for note in _notes(results, len(failures) - len(explained)):
         console.print(note, style="dim", soft_wrap=True)
+    for each in results:
+        if each.is_unexpected_pass:
+            console.print(
+                f"unexpected pass: {each.case} on {each.backend}, known to fail: {each.known}",
+                style="yellow",
+                soft_wrap=True,
+            )
+    if diff:
+        print_diff(console, diff, every_row=every_row)
+    elif run.baseline:
+        console.print(
+            f"suite {run.suite} has no baseline on {run.baseline.branch} yet, so every failure counts", style="yellow"
+        )
     for backend in run.backends:
         left = backend.queued + backend.running
         waiting = " (no live worker)" if backend.name in run.waiting_for else ""
         parts = [tally(backend.counts), Text(f"{left:,} to go{waiting}" if left else "")]
         console.print(Text.assemble(f"{backend.name}: ", Text(", ").join(filter(None, parts))))
     style = {"success": "bold green", "failure": "bold red"}.get(run.conclusion or "", "bold")
-    console.print(Text.assemble(f"{run.id}: ", (run.conclusion or run.status, style)))
+    console.print(Text.assemble(f"{run.id}: ", (run.conclusion or run.status, style), _grounds(run)))
 
 
-def _print_matrix(console: Console, backends: list[str], results: list[ResultSummary], every_row: bool) -> None:
+def _grounds(run: Run) -> str:
+    said = [
+        run.worse is not None and f"{run.worse:,} got worse",
+        run.known_failures and f"known failures: {run.known_failures:,}",
+        run.unexpected_passes and f"unexpected passes: {run.unexpected_passes:,}",
+        run.uploaded and f"uploaded by {run.submitter or 'anonymous'}",
+    ]
+    return f" ({', '.join(map(str, filter(None, said)))})" if any(said) else ""
+
+
+def _print_matrix(console: Console, run: Run, results: list[ResultSummary], every_row: bool) -> None:
+    backends = [backend.name for backend in run.backends]
     by_case: dict[str, Row] = defaultdict(dict)
     for result in results:
         by_case[result.case][result.backend] = result
@@ -90,7 +104,7 @@ def _print_matrix(console: Console, backends: list[str], results: list[ResultSum
     matrix = table(f"case in {folder}/" if folder else "case", *backends, *(["bits"] if len(backends) > 1 else []))
     for case in shown:
         row = by_case[case]
-        cells = [_cell(row.get(backend)) for backend in backends]
+        cells = [_cell(row[each]) if each in row else Text("" if run.conclusion else "...") for each in backends]
         matrix.add_row(Text(case.removeprefix(f"{folder}/")), *cells, *([_bits(row)] if len(backends) > 1 else []))
     if shown:
         console.print(matrix)
@@ -99,22 +113,27 @@ def _print_matrix(console: Console, backends: list[str], results: list[ResultSum
 
 
 def _needs_a_look(row: Row) -> bool:
-    return any(each.verdict not in (Verdict.PASS, Verdict.SKIPPED, *_NEVER_RAN) or each.folded for each in row.values())
+    return any(
+        each.verdict not in (Verdict.PASS, Verdict.SKIPPED, *_NEVER_RAN)
+        or each.folded
+        or each.known
+        or each.nondeterministic
+        for each in row.values()
+    )
 
 
-def _cell(result: ResultSummary | None) -> Text:
-    if result is None:
-        return Text("...", "dim")
-    return Text.assemble(styled(result.verdict), (" (folded)" if result.folded else "", "yellow"))
+def _cell(result: ResultSummary) -> Text:
+    marks = {
+        "folded": result.folded,
+        "nondeterministic": result.nondeterministic,
+        "unexpected" if result.is_unexpected_pass else "known": result.known,
+    }
+    said = ", ".join(mark for mark, applies in marks.items() if applies)
+    return Text.assemble(styled(result.verdict), (f" ({said})" if said else "", "yellow"))
 
 
 def _agreements(row: Row) -> list[list[str]]:
-    """The backends that have outputs, grouped by their bits."""
-    groups = defaultdict(list)
-    for backend, result in row.items():
-        if result.outputs_digest:
-            groups[result.outputs_digest].append(backend)
-    return list(groups.values())
+    return [[each.backend for each in group] for group in groups_of(list(row.values()))]
 
 
 def _bits(row: Row) -> Text:

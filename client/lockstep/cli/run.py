@@ -1,37 +1,35 @@
-"""`lockstep run`: submit, watch, report."""
+"""`lockstep run` and `lockstep rerun`: submit, watch, report."""
 
-import signal
+import os
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lockstep.cli import hosting, report, selection
+from lockstep.cli import hosting, known_failures, outputs, selection
+from lockstep.cli.settings import Settings
 from lockstep.cli.source import AsJson, Server, Source, submitted
-from lockstep_schemas.case import Distribution
+from lockstep.cli.uploading import run_here_and_upload
+from lockstep.cli.watching import interruptions, watch
+from lockstep.client import Client
+from lockstep_schemas.case import Case, Distribution
 from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES
 from lockstep_schemas.folders import load_cases
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import Invalid
-from lockstep_schemas.run import Run, parse_labels, run_request
+from lockstep_schemas.run import BRANCH, COMMIT, PULL_REQUEST_LABELS, parse_labels, run_request
 
-_REFRESH_SECONDS = 0.5
 _judging = partial(typer.Option, rich_help_panel="In place of what the cases say")
+_filing = partial(typer.Option, rich_help_panel="Filing and gating")
 
 
 def run(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Case files, modules, or folders of them.")],
-    backend: Annotated[
-        list[str] | None,
-        typer.Option("--backend", "-b", metavar="NAME", help="Repeat it for each. By default, cpu."),
-    ] = None,
+    backend: hosting.Backends = None,
     patterns: Annotated[
         list[str] | None,
         typer.Option("-k", metavar="PATTERN", help="Only the cases with this text or glob in their names."),
@@ -39,13 +37,16 @@ def run(
     inputs: Annotated[
         list[Path] | None, _judging(metavar="FILE", help="A .npz file, or repeat it with a .npy file for each.")
     ] = None,
-    outputs: Annotated[list[Path] | None, _judging(metavar="FILE", help="The expected ones, likewise.")] = None,
+    expected: Annotated[
+        list[Path] | None, _judging("--outputs", metavar="FILE", help="The expected ones, likewise.")
+    ] = None,
     reference: Annotated[
         str | None, _judging(metavar="BACKEND", help="What a case with no outputs or checks is judged against.")
     ] = None,
     seed: Annotated[int | None, _judging(metavar="N", help="Of generated inputs.")] = None,
     distribution: Annotated[Distribution | None, _judging(help="Of generated inputs.")] = None,
     iterations: Annotated[int | None, _judging(metavar="N", help="How many sets of inputs to generate.")] = None,
+    repeat: Annotated[int | None, _judging(metavar="N", help="Execute so many times, to find nondeterminism.")] = None,
     fill_elided: Annotated[
         bool, _judging("--fill-elided", help="Fill the constants that were printed as {...} from the seed.")
     ] = False,
@@ -57,83 +58,125 @@ def run(
     plugin_options: hosting.PluginOptions = None,
     custom_calls: hosting.CustomCalls = None,
     server: Server = None,
-    suite: Annotated[str, typer.Option(metavar="NAME", help="The name that the run is filed under.")] = "default",
-    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as branch=main.")] = None,
+    local: Annotated[bool, typer.Option("--local", help="Execute here, and upload the results to the server.")] = False,
+    suite: Annotated[str, _filing(metavar="NAME", help="The name that the run is filed under.")] = "default",
+    branch: Annotated[str | None, _filing(metavar="NAME")] = None,
+    commit: Annotated[str | None, _filing(metavar="SHA")] = None,
+    pull_request: Annotated[str | None, _filing(metavar="N", help="Such a run is never a baseline.")] = None,
+    label: Annotated[list[str] | None, _filing(metavar="KEY=VALUE", help="Any other label.")] = None,
+    baseline: Annotated[
+        str | None, _filing(metavar="BRANCH", help="Fail only on what got worse since the suite's latest run there.")
+    ] = None,
+    known: Annotated[
+        Path | None, _filing("--known-failures", metavar="FILE", help="These do not fail the run.")
+    ] = None,
+    update: Annotated[bool, _filing("--update-known-failures", help="Rewrite that file from this run.")] = False,
+    callback: Annotated[
+        str | None,
+        _filing(metavar="URL", help="The server posts the outcome there, signed with LOCKSTEP_CALLBACK_SECRET."),
+    ] = None,
     deadline: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="After this, what is left ends as unavailable.")
     ] = None,
-    every_row: report.EveryRow = False,
+    junit: outputs.Junit = None,
+    markdown: outputs.Markdown = None,
+    every_row: outputs.EveryRow = False,
     as_json: AsJson = False,
 ) -> None:
     """Run cases on backends, and print the verdicts.
 
     Exits with 0 if the run succeeded, 1 if it failed, and 2 if it could not be made.
     """
-    cases = load_cases(*paths, note=_note)
-    if not cases:
-        sought = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
-        raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {sought} and XLA's dumps")
-    fields = {"seed": seed, "distribution": distribution, "iterations": iterations, "keep": keep}
+    if not server and (local or callback):
+        raise Invalid(f"{'--local' if local else '--callback'} needs --server, or LOCKSTEP_SERVER")
+    if update and not known:
+        raise Invalid("--update-known-failures needs --known-failures FILE")
+    found = _cases_in(paths)
+    fields = {"seed": seed, "distribution": distribution, "iterations": iterations, "repeat": repeat, "keep": keep}
     cases = selection.amended(
-        selection.matching(cases, patterns) if patterns else cases,
+        selection.matching(found, patterns) if patterns else found,
         {"inputs": selection.tensor_files(inputs or [], "--inputs"), "fill_elided": fill_elided or None, **fields},
-        {"outputs": selection.tensor_files(outputs or [], "--outputs"), "reference": reference},
+        {"outputs": selection.tensor_files(expected or [], "--outputs"), "reference": reference},
     )
+    named = {BRANCH: branch, COMMIT: commit, PULL_REQUEST_LABELS[0]: pull_request}
     request = run_request(
         {
             "cases": cases,
-            "backends": backend or ["cpu"],
+            "backends": list(map(hosting.name_of, backend or ["cpu"])),
             "suite": suite,
-            "labels": parse_labels(label or []),
+            "labels": parse_labels(label or []) | {key: value for key, value in named.items() if value},
+            "baseline": baseline or None,
+            "known_failures": known_failures.read(known, may_be_new=update) if known else [],
+            "partial": len(cases) < len(found),
+            "callback": callback and {"url": callback, "secret": os.environ.get("LOCKSTEP_CALLBACK_SECRET") or None},
             "deadline": deadline,
         }
     )
     for line in selection.misspellings(cases, request.backends):
         _note(line)
-    how = hosting.Hosting(target, plugin, plugin_options, custom_calls)
-    with _interruptions() as interrupted, submitted(request, server, how) as (source, run_id):
-        finished = _watch(source, run_id, interrupted)
-        report.print_run(source, finished, as_json=as_json, every_row=every_row)
+    how = hosting.Hosting(target, plugin, plugin_options, custom_calls, backend)
+    wanted = outputs.Outputs(as_json, every_row, junit, markdown, server)
+    with interruptions() as interrupted:
+        started = (
+            run_here_and_upload(request, server, how, interrupted)
+            if local and server
+            else submitted(request, server, how)
+        )
+        with started as (source, run_id):
+            finished = watch(source, run_id, interrupted)
+            wanted.give(source, finished)
+            if update and known:
+                _note(known_failures.rewrite(known, request.known_failures, finished, list(source.results(run_id))))
     raise typer.Exit(0 if finished.conclusion == "success" else 1)
+
+
+def rerun(
+    run_id: Annotated[str, typer.Argument(metavar="RUN")],
+    failures: Annotated[bool, typer.Option("--failures", help="Only what failed, each where it failed.")] = False,
+    backend: Annotated[
+        list[str] | None, typer.Option("--backend", "-b", metavar="NAME=ENV", help="As the first run was given it.")
+    ] = None,
+    target: hosting.Target = None,
+    plugin: hosting.Plugin = None,
+    plugin_options: hosting.PluginOptions = None,
+    custom_calls: hosting.CustomCalls = None,
+    server: Server = None,
+    junit: outputs.Junit = None,
+    markdown: outputs.Markdown = None,
+    every_row: outputs.EveryRow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a stored run's cases again, as a new run. It exits as `lockstep run` does."""
+    how = hosting.Hosting(target, plugin, plugin_options, custom_calls, backend)
+    with interruptions() as interrupted, _again(run_id, failures, server, how) as (source, new_id):
+        finished = watch(source, new_id, interrupted)
+        outputs.Outputs(as_json, every_row, junit, markdown, server).give(source, finished)
+    raise typer.Exit(0 if finished.conclusion == "success" else 1)
+
+
+@contextmanager
+def _again(run_id: str, failures: bool, server: str | None, how: hosting.Hosting) -> Iterator[tuple[Source, str]]:
+    if server:
+        if how:
+            raise Invalid("a server runs it again on its own workers, which these options cannot set up")
+        with Client(server) as client:
+            yield client, client.rerun(run_id, failures=failures).id
+        return
+    from lockstep.cli.local import running
+    from lockstep_store.reruns import again
+
+    with closing(Settings.read().embedded_store()) as store:
+        request, origin = again(store, run_id, failures_only=failures)
+    with running(request, how, origin) as started:
+        yield started
+
+
+def _cases_in(paths: list[Path]) -> list[Case]:
+    if not (cases := load_cases(*paths, note=_note)):
+        sought = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
+        raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {sought} and XLA's dumps")
+    return cases
 
 
 def _note(line: str) -> None:
     print(printable(line), file=sys.stderr)
-
-
-@contextmanager
-def _interruptions() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM is only noted, so that it cannot fall between making a run and knowing its id."""
-    interrupted = threading.Event()
-
-    def note(*_: object) -> None:
-        if interrupted.is_set():
-            raise KeyboardInterrupt
-        interrupted.set()
-
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hangup)}
-    try:
-        yield interrupted
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _watch(source: Source, run_id: str, interrupted: threading.Event) -> Run:
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
-    told: set[str] = set()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("", total=None)
-        while not interrupted.is_set():
-            run = source.wait(run_id, _REFRESH_SECONDS)
-            if run.status == "finished":
-                return run
-            progress.update(bar, total=run.total, completed=run.done, description=report.tally(run.counts).markup)
-            for backend in sorted(set(run.waiting_for) - told):
-                console.print(f"{run_id} is waiting: backend {backend} has no live worker")
-            told = set(run.waiting_for)
-    cancelled = source.cancel(run_id)  # First, since the terminal may be gone.
-    console.print(f"cancelled {run_id}")
-    return cancelled

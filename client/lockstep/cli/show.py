@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from lockstep.cli import compiler, hosting, report
+from lockstep.cli import compiler, hosting, outputs, report
 from lockstep.cli.explanation import explanation
 from lockstep.cli.source import AsJson, Server, Source, opened
 from lockstep_schemas.model import printable
@@ -32,16 +32,23 @@ def show(
         str | None,
         typer.Option(metavar="STAGE|PASS", help="Print optimized, llvm, ptx or asm, or the module after a pass."),
     ] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option("--backend", "-b", metavar="NAME=ENV", help="For --stage, as its run had it.")
+    ] = None,
     target: hosting.Target = None,
     plugin: hosting.Plugin = None,
     plugin_options: hosting.PluginOptions = None,
-    every_row: report.EveryRow = False,
+    junit: outputs.Junit = None,
+    markdown: outputs.Markdown = None,
+    every_row: outputs.EveryRow = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's matrix, one result in full, or the latest runs."""
     is_result = what is not None and what.isascii() and what.isdigit()
     if (save or stage) and not is_result:
         raise Invalid(f"{'--save' if save else '--stage'} needs a result's number")
+    if (junit or markdown) and (is_result or what is None):
+        raise Invalid("--junit and --markdown need a run's id")
     with opened(server) as source:
         if what is None:
             _print_latest(source, as_json)
@@ -50,14 +57,16 @@ def show(
             if save:
                 _save(source, result, save)
             if stage:
-                text = compiler.text_of(source, result, stage, server, hosting.Hosting(target, plugin, plugin_options))
+                text = compiler.text_of(
+                    source, result, stage, server, hosting.Hosting(target, plugin, plugin_options, None, backend)
+                )
                 print(json.dumps({"text": text}) if as_json else printable(text).rstrip("\n"))
             elif as_json:
                 print(result.model_dump_json(indent=2))
             else:
                 report.terminal().print(explanation(result, in_full=True), soft_wrap=True)
         else:
-            report.print_run(source, source.wait(what, 0), as_json=as_json, every_row=every_row)
+            outputs.Outputs(as_json, every_row, junit, markdown, server).give(source, source.wait(what, 0))
 
 
 def _print_latest(source: Source, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """Where a command makes and reads runs: a server, or the embedded database."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Annotated, Protocol
@@ -9,9 +10,12 @@ import typer
 from lockstep.cli.hosting import Hosting
 from lockstep.cli.settings import Settings
 from lockstep.client import Client
+from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import REFERENCES, Backend
 from lockstep_schemas.case import Case
+from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.dtypes import Array
+from lockstep_schemas.rates import Rates
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.result import Result, ResultSummary
 from lockstep_schemas.run import Run, RunRequest
@@ -35,6 +39,18 @@ class Source(Protocol):
     def output(self, result_id: int, index: int) -> Array: ...
     def artifact(self, result_id: int, name: str) -> str: ...
     def case(self, result_id: int) -> Case: ...
+    def agreement(self, result_id: int) -> Agreement: ...
+    def rates(self, run_id: str) -> Rates: ...
+    def diff(
+        self,
+        run_id: str,
+        *,
+        against: str | None = None,
+        baseline: str | None = None,
+        backend: str | None = None,
+        against_backend: str | None = None,
+    ) -> Diff: ...
+    def history(self, case: str, backend: str, *, suite: str, branch: str | None) -> History: ...
     def backends(self) -> list[Backend]: ...
     def retire(self, backend: str) -> None: ...
 
@@ -55,15 +71,22 @@ def opened(server: str | None) -> Iterator[Source]:
 def submitted(request: RunRequest, server: str | None, how: Hosting | None = None) -> Iterator[tuple[Source, str]]:
     """Gives the run's id too."""
     if server and how:
-        raise Invalid("--target, --plugin and --custom-call set up a backend on this host; give them to its worker")
+        raise Invalid("these options set up a backend on this host: add --local, or give them to the server's worker")
     if server:
         with Client(server) as client:
-            yield client, client.submit(**dict(request)).id
+            yield client, submit_to(client, request)
     else:
         from lockstep.cli.local import running
 
         with running(request, how or Hosting()) as started:
             yield started
+
+
+def submit_to(client: Client, request: RunRequest) -> str:
+    accepted = client.submit(**{field: getattr(request, field) for field in request.model_fields_set})
+    if accepted.callback and accepted.callback.secret:
+        print(f"the callback is signed with {accepted.callback.secret}", file=sys.stderr)
+    return accepted.id
 
 
 def every_backend(server: str | None) -> list[str]:

@@ -21,6 +21,8 @@ _NAME = "lockstep"
 
 def open_device(setup: Setup) -> Device:
     library = setup.plugin_file()
+    if library is None and setup.plugin:
+        raise ValueError(f"its environment has no PJRT plugin for {setup.platform}")
     if library is None:
         return Device(jax.local_devices(backend="cpu"), more=_virtual, most=MOST_VIRTUAL_DEVICES)
     if setup.needs_isolation and not isolation.has_no_network():
