@@ -1,15 +1,10 @@
-"""A run for CI."""
+"""A run for CI.
 
-from collections.abc import Sequence
+Each report takes the run, its results by case and then by backend, its diff from its baseline if it has one, and the
+start of links.
+"""
 
-from lockstep_schemas.diff import Diff
-from lockstep_schemas.result import ResultSummary
-from lockstep_schemas.run import Run
+from lockstep_schemas.junit import junit_xml
+from lockstep_schemas.summary import markdown
 
-
-def junit_xml(run: Run, results: Sequence[ResultSummary], diff: Diff | None, public_url: str = "") -> bytes:
-    raise NotImplementedError
-
-
-def markdown(run: Run, results: Sequence[ResultSummary], diff: Diff | None, public_url: str = "") -> str:
-    raise NotImplementedError
+__all__ = ["junit_xml", "markdown"]
