@@ -1,8 +1,75 @@
-"""`Client.callbacks`."""
+"""`Client.callbacks`: subscriptions, the delivery log and redelivery."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import quote
 
 from lockstep.transport import Transport
+from lockstep_schemas.events import (
+    Delivery,
+    DeliveryInFull,
+    DeliveryPage,
+    DeliveryStatus,
+    Event,
+    Subscribed,
+    Subscription,
+    SubscriptionPage,
+    SubscriptionRequest,
+)
+from lockstep_schemas.refusals import validated
 
 
 class Callbacks:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+
+    def subscribe(
+        self, suite: str, url: str, *, events: Iterable[Event | str] = tuple(Event), secret: str | None = None
+    ) -> Subscribed:
+        """Without `secret`, the answer has the one that was made. A retry never makes a second subscription."""
+        wanted = [events] if isinstance(events, str) else list(events)
+        request = validated(SubscriptionRequest, {"suite": suite, "url": url, "events": wanted, "secret": secret})
+        body, once = request.model_dump(mode="json"), {"Idempotency-Key": uuid.uuid4().hex}
+        return self._transport.fetch(Subscribed, "POST", "/v1/subscriptions", json=body, headers=once)
+
+    def subscriptions(self, *, suite: str | None = None) -> Iterator[Subscription]:
+        """The newest first."""
+        return self._pages(SubscriptionPage, "/v1/subscriptions", suite=suite)
+
+    def unsubscribe(self, subscription_id: str) -> None:
+        """Its pending deliveries are cancelled, and its log stays."""
+        self._transport.request("DELETE", f"/v1/subscriptions/{quote(subscription_id, safe='')}")
+
+    def deliveries(
+        self,
+        *,
+        run: str | None = None,
+        suite: str | None = None,
+        subscription: str | None = None,
+        event: Event | str | None = None,
+        status: DeliveryStatus | None = None,
+    ) -> Iterator[Delivery]:
+        """The deliveries that match, the newest first."""
+        filters = {"run": run, "suite": suite, "subscription": subscription, "event": event, "status": status}
+        return self._pages(DeliveryPage, "/v1/deliveries", **filters)
+
+    def delivery(self, delivery_id: str) -> DeliveryInFull:
+        return self._transport.fetch(DeliveryInFull, "GET", _delivery_path(delivery_id))
+
+    def redeliver(self, delivery_id: str) -> Delivery:
+        """Queues the event again, under the same `webhook-id`."""
+        return self._transport.fetch(Delivery, "POST", f"{_delivery_path(delivery_id)}/redeliver")
+
+    def _pages(self, model: type[SubscriptionPage | DeliveryPage], path: str, **filters: str | None) -> Iterator[Any]:
+        parameters = {name: str(value) for name, value in filters.items() if value}
+        while True:
+            page = self._transport.fetch(model, "GET", path, params=parameters)
+            yield from page.items
+            if page.next is None:
+                return
+            parameters["cursor"] = page.next
+
+
+def _delivery_path(delivery_id: str) -> str:
+    return f"/v1/deliveries/{quote(delivery_id, safe='')}"
