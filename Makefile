@@ -37,9 +37,11 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-# NVIDIA's and Google's compilers, and OpenXLA's CPU plugin: 1.6 GB. Without them, their tests are skipped.
+# NVIDIA's and Google's compilers, OpenXLA's CPU plugin and an older jax: 2 GB. Without them, their tests are skipped.
 compilers: .venv/installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda-aot,tpu-aot]' xla-cpu-pjrt
+	$(BIN)/python -m venv .venv/old-jax
+	.venv/old-jax/bin/pip install --quiet jax==0.10.2
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'

@@ -9,6 +9,7 @@ from lockstep_engine.backends import BUILT_INS
 from lockstep_migrations import migrate
 from lockstep_store.database import Store
 from tests import services
+from tests.samples import ROOT
 
 # Before any test imports jax, which would otherwise load whatever plugins are installed.
 os.environ.update(BUILT_INS["cpu"].environment((), {}))
@@ -33,6 +34,13 @@ def lacking(reason, *, installable=True):
 def cpu_plugin():
     """OpenXLA's build of the CPU as a PJRT plugin, which stands for any vendor's."""
     return host.installed_file("xla_plugins/*/xla_cpu_pjrt.so") or lacking("`make compilers` installs a plugin")
+
+
+@pytest.fixture(scope="session")
+def old_jax():
+    """An environment with jax 0.10.2, and nothing else."""
+    folder = ROOT / ".venv/old-jax"
+    return folder if folder.exists() else lacking("`make compilers` installs an older jax")
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ def again(store: Store, run_id: str, *, failures_only: bool) -> tuple[RunRequest
         if run.uploaded:
             raise Conflict(f"{run_id} was uploaded, and the service's workers would not run the same build")
         failures = select(results.c.position, results.c.backend).where(results.c.run == run.number)
-        failed = connection.execute(failures.where(results.c.verdict.in_(_FAILURES))).tuples().all()
+        failed = connection.execute(failures.where(results.c.verdict.in_(_FAILURES))).all()
         if failures_only and not failed:
             raise Conflict(f"{run_id} has no failures")
         positions = {position for position, _ in failed}

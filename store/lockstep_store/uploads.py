@@ -20,7 +20,7 @@ def upload(store: Store, run_id: str, sent: Upload, sender: str | None) -> None:
         run = run_row(connection, run_id)
         if not run.uploaded or run.submitter != sender:
             raise Conflict(f"{run_id} takes results only from {'its submitter' if run.uploaded else 'workers'}")
-        platforms = dict(connection.execute(select(backends.c.name, backends.c.platform)).tuples().all())
+        platforms = dict(connection.execute(select(backends.c.name, backends.c.platform)).all())
         blobs.put(connection, data)
         lock_run(connection, run.number)
         rows = []

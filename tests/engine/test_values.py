@@ -171,3 +171,23 @@ def test_a_program_reduced_to_constants_is_marked(judge):
     assert judge(times_zero, [[1, 2, 3, 4]], [[0] * 4]).folded
     assert not judge(DOUBLE, [[1, 2, 3]], [[2, 4, 6]]).folded
     assert not judge(NAMED, [1, 2], [1, 2]).folded
+
+
+def test_repeating_tells_a_nondeterministic_backend_from_a_wrong_one(judge):
+    coin = """ENTRY e { low = s32[] constant(0)\n high = s32[] constant(2)
+      ROOT r = s32[] rng(low, high), distribution=rng_uniform }"""
+    flaky, wrong, right = (
+        judge(*case, repeat=64)
+        for case in ((coin, [], [0]), (DOUBLE, [[1, 2, 3]], [[0] * 3]), (DOUBLE, [[0] * 3], [[0] * 3]))
+    )
+    assert (flaky.verdict, flaky.nondeterministic, flaky.repeats.distinct) == ("fail", True, 2)
+    assert 0 < flaky.repeats.failed < 64
+    assert (wrong.nondeterministic, wrong.repeats.failed) == (False, 64)
+    assert "deterministic: all 64" in wrong.message
+    assert (right.verdict, right.message) == ("pass", "")
+
+
+def test_a_result_says_what_its_module_uses_and_a_failure_may_have_a_hint(judge):
+    outcome = judge(DOUBLE, [[1e-40, 1, 1]], [[2e-40, 2, 2]], expect={"tolerance": {"ulp": 0}})
+    assert (outcome.uses.ops, outcome.uses.types) == (["add"], ["f32"])
+    assert "probably flushes" in outcome.message

@@ -1,6 +1,7 @@
 """The API, Redis, PostgreSQL and workers, each a process of its own."""
 
 import signal
+from importlib.metadata import version
 
 import pytest
 from sqlalchemy import update
@@ -45,6 +46,16 @@ def test_two_workers_show_a_real_difference_on_the_same_inputs(service):
     assert both["cpu"].worker != both["cpu-sse4"].worker
     assert [client.output(both[name].id, 0).tolist() for name in ("cpu", "cpu-sse4")] == [[0, 1, -1], [0, 0, 0]]
     assert ["SSE4_2" in both[name].fingerprint.flags for name in ("cpu", "cpu-sse4")] == [False, True]
+
+
+def test_workers_on_two_versions_of_jax_show_what_an_upgrade_fixed(service, old_jax):
+    client = service.client
+    with service.worker(f"cpu-old={old_jax}", "--concurrency=1"), service.worker("cpu", "--concurrency=1"):
+        run = client.wait(client.submit(load_cases(EXAMPLES / "upgrade.case.yaml"), ["cpu-old", "cpu"]).id, PATIENCE)
+    diff = client.diff(run.id, backend="cpu", against_backend="cpu-old")
+    assert [(each.kind, each.before.verdict) for each in diff.changes] == [("fixed", "fail"), ("fixed", "crash")]
+    assert ("jaxlib", "0.10.2", version("jaxlib")) in [(each.what, each.before, each.after) for each in diff.versions]
+    assert client.diff(run.id, backend="cpu-old", against_backend="cpu").worse == 2
 
 
 def test_a_job_waits_for_its_reference_without_holding_a_runner(service):
