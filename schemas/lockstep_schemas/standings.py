@@ -42,8 +42,9 @@ class Standing:
     @property
     def verdict(self) -> str:
         """`unchecked, was pass`."""
-        folded = " (folded)" if self.result.folded else ""
-        return f"{self.result.verdict}{folded}{f', was {self.was}' if self.was else ''}"
+        marks = {" (folded)": self.result.folded, " (nondeterministic)": self.result.nondeterministic}
+        was = f", was {self.was}" if self.was else ""
+        return "".join([self.result.verdict, *(mark for mark, applies in marks.items() if applies), was])
 
 
 def standings(results: Sequence[ResultSummary], diff: Diff | None) -> list[Standing]:

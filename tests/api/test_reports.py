@@ -192,6 +192,14 @@ def test_a_success_with_no_pass_says_so(sqlite):
     assert "Nothing passed" not in both(sqlite, dictated(sqlite, {"a": "unchecked", "b": "pass"}))[1]
 
 
+def test_a_pass_that_tested_no_kernel_or_gave_other_bits_each_time_is_marked(sqlite):
+    run, (plain,), _ = parts(sqlite, dictated(sqlite, {"a": "pass"}))
+    marked = plain.model_copy(update={"folded": True, "nondeterministic": True})
+    assert b"pass (folded) (nondeterministic)" in junit_xml(run, [marked], None)
+    assert "folded 1 of the programs" in markdown(run, [marked], None)
+    assert "folded" not in junit_xml(run, [plain], None).decode() + markdown(run, [plain], None)
+
+
 def test_only_an_uploaded_run_names_who_sent_it(sqlite):
     xml, summary = both(sqlite, dictated(sqlite, {"a": "pass"}))
     assert (properties(xml)["uploaded by"], "Uploaded by `ci`" in summary) == ("ci", True)

@@ -1,0 +1,11 @@
+"""The code blocks of the manual's page on CI."""
+
+import re
+
+from tests.samples import ROOT
+
+PAGE = (ROOT / "docs/ci.md").read_text()
+BLOCKS = {
+    heading: re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
+    for heading, _, text in (section.partition("\n") for section in PAGE.split("\n## ")[1:])
+}
