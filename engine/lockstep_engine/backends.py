@@ -218,6 +218,8 @@ def set_up(
         raise Invalid(f"there is no built-in backend {name!r}; there are {', '.join(BUILT_INS)}, and --plugin adds one")
     if target and setup.executes:
         raise Invalid(f"--target is for a backend that only compiles, and {name} executes")
+    if target not in (None, setup.target) and name not in BUILT_INS and built_in(name):
+        raise Invalid(f"{name} compiles for {setup.target}, and --target says {target}")
     if name in REFERENCES and (plugin or custom_calls):
         raise Invalid(f"{name} is a reference, and takes no plugin and no custom calls")
     if plugin_options and not plugin:

@@ -11,6 +11,8 @@ from lockstep_schemas.checks import PASS_LIST
 
 _BETWEEN = re.compile(r"\.(?P<step>\d{4,})\.(?P<pipeline>[^.]*)\.after_(?P<after>.+)\.before_(?P<before>.+)\.txt$")
 _FILES = {"llvm": "*.ir-with-opt.ll", "ptx": "*.ptx", "asm": "*.o"}
+_QUOTED_HLO = re.compile(r"^// (Fingerprint|GpuKernelSpec):.*\n", re.MULTILINE)
+"""Comments that XLA adds to PTX, in which a pattern would find the names of ops."""
 _STAGES = {
     "cpu": ("optimized", "llvm", "asm"),
     "cuda": ("optimized", "llvm", "ptx"),
@@ -64,7 +66,7 @@ class Dump:
             return file.read_text(errors="replace") if (file := self._hlo_file(artifact)) else None
         files = [file for file in self._files if file.match(_FILES[artifact])]
         texts = [disassembled(file) if artifact == "asm" else file.read_text(errors="replace") for file in files]
-        return "\n".join(texts) or None
+        return _QUOTED_HLO.sub("", "\n".join(texts)) or None
 
     def proto(self, artifact: str) -> bytes:
         """The HloProto that stands beside a text."""

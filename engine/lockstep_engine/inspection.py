@@ -17,6 +17,7 @@ from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.checks import PASS_LIST, STAGES, Check, CheckResult
 
 T = TypeVar("T")
+_EMITTERS = "xla_dump_emitter_re"
 
 
 class Inspection:
@@ -46,10 +47,9 @@ class Inspection:
         else:
             shutil.rmtree(folder, ignore_errors=True)
             options = dump_options(folder, self._dumped(), protos=any(each.matchers for each in self._checks))
-            try:
-                compiled = compile_(options)
-            except Refusal as error:
-                refusal = error
+            compiled, refusal = _attempt(compile_, options)
+            if refusal and _EMITTERS in options and _EMITTERS in str(refusal):  # An older XLA dumps code unasked.
+                compiled, refusal = _attempt(compile_, {key: options[key] for key in options.keys() - {_EMITTERS}})
             dump = Dump(folder)
         if dump.is_empty:
             return self._undumped(compiled, refusal)
@@ -75,8 +75,10 @@ class Inspection:
     def _suffices(self, dump: Dump) -> bool:
         """Whether the case wants nothing of the compile beyond what it has dumped."""
         case = self._job.case
-        is_all = bool(self._artifacts) and not (case.executes or case.expect.error or PASS_LIST in self._artifacts)
-        return is_all and all(dump.text(name) is not None for name in self._watched)
+        if case.executes or case.expect.error or PASS_LIST in self._artifacts:
+            return False
+        wanted = [name for name in self._watched if self._applies(name, dump)]
+        return not set(wanted).isdisjoint(self._artifacts) and all(dump.text(name) is not None for name in wanted)
 
     def _undumped(self, compiled: T | None, refusal: Refusal | None) -> T | None:
         if refusal:
@@ -95,7 +97,8 @@ class Inspection:
                 raise never_ran(name, known())
             wanted = self._job.case.compile
             if wanted.only or name in wanted.skip:
-                raise Mistaken(f"pass {name} never ran, with the passes that compile.passes chooses")
+                nested = "; an older XLA also wants the pipeline that it is in named" if name in wanted.only else ""
+                raise Mistaken(f"pass {name} never ran, with the passes that compile.passes chooses" + nested)
             why = f": the compile ended before it, with {refusal.message}" if refusal else " on this module"
             raise Mistaken(f"pass {name} never ran{why}")
 
@@ -114,6 +117,16 @@ class Inspection:
                 or (matchers.mismatch(check, dump.proto(check.subject), text) if check.matchers else None)
             )
         return CheckResult(subject=check.subject, state="failed" if fault else "held", message=fault or "")
+
+
+def _attempt(compile_: Callable[[Options], T], options: Options) -> tuple[T | None, Refusal | None]:
+    """Holds the compiler's refusal back. Lockstep's own mean that it was not the compile which the case asked for."""
+    try:
+        return compile_(options), None
+    except Refusal as refusal:
+        if not refusal.can_be_expected:
+            raise
+        return None, refusal
 
 
 def _not_applicable(check: Check, why: str) -> CheckResult:

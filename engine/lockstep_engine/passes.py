@@ -12,7 +12,7 @@ from lockstep_engine.dump import Dump, as_filed, dump_options
 from lockstep_engine.refusal import Mistaken, Refusal, Unsupported
 from lockstep_engine.xla import Device, Devices, Options
 from lockstep_schemas.case import Compile
-from lockstep_schemas.checks import PASS_LIST
+from lockstep_schemas.checks import PASS_LIST, STAGES
 
 _PROBE = """func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
   %y = stablehlo.tanh %x : tensor<8xf32>
@@ -41,7 +41,7 @@ def check_skipped(names: list[str], known: list[str], compile_: Callable[[Option
 
 
 def never_ran(name: str, known: list[str]) -> Mistaken:
-    near = difflib.get_close_matches(name, known, n=3, cutoff=0.5)
+    near = difflib.get_close_matches(name, [*known, *STAGES], n=3, cutoff=0.5)
     advice = f"did you mean {' or '.join(near)}? " if near else ""
     return Mistaken(f"this backend never ran a pass named {name}; {advice}`lockstep passes BACKEND` lists them")
 

@@ -74,7 +74,10 @@ def _wants_no_passes(case: Variant, hlo: Hlo | None, platform: str) -> bool:
 
 def _check_names_survive(case: Variant, hlo: Hlo) -> None:
     for check in (each for each in case.expect.checks if each.stage in (None, "optimized")):
-        mentioned = hlo.instruction_names.intersection(re.findall(r"%([\w.-]+)", check.filecheck or ""))
+        literal = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]", " ", check.filecheck or "")
+        mentioned = hlo.instruction_names.intersection(
+            re.findall(r"[\w.-]++(?![(\[])", literal)
+        )  # Not an op or a type.
         for name in [*sorted(mentioned), *(name for matcher in check.matchers for name in names_in(matcher))]:
             raise Unsupported(f"a check names {name}, and converting to StableHLO renames every instruction")
 

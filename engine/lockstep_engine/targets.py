@@ -57,7 +57,9 @@ def gpu_config(platform: str, target: str) -> str:
     """A `GpuTargetConfigProto` as text: that of a model which the table has, or else the content of a file."""
     if (gpu := GPUS[platform].get(target)) is None:
         try:
-            return Path(target).read_text(encoding="utf-8-sig")
+            if "threads_per_warp" not in (text := Path(target).read_text(encoding="utf-8-sig")):
+                raise ValueError("it describes no GPU")
+            return text
         except (OSError, ValueError) as error:
             raise Invalid(
                 f"the target {target} is not one of {', '.join(named(platform))}, "

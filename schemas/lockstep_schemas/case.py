@@ -89,7 +89,7 @@ class SomePasses(Written):
     @model_validator(mode="after")
     def _one_list(self) -> Self:
         if bool(self.only) == bool(self.skip):
-            raise ValueError("name passes in only or in skip, and not in both")
+            raise ValueError("name at least one pass, either in only or in skip")
         return self
 
 

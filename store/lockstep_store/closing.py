@@ -25,7 +25,7 @@ def close(connection: Connection, number: int) -> None:
     counts = [(Verdict(verdict), bool(known), int(count)) for verdict, known, count in rows]
     verdicts = {verdict for verdict, _, _ in counts}
     unexpected = sum(count for verdict, known, count in counts if known and verdict == Verdict.PASS)
-    worse = _worse(connection, run)
+    worse = None if Verdict.CANCELLED in verdicts else _worse(connection, run)
     has_failed = (
         worse if worse is not None else unexpected or any(v.fails_the_run and not known for v, known, _ in counts)
     )

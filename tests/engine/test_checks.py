@@ -29,6 +29,9 @@ def check(judge):
         ("CHECK: HloModule\nCHECK-NOT: fusion(", "fail"),
         ("CHECK-LABEL: ENTRY\nCHECK-NOT: fusion(", "fail"),
         ("CHECK-NOT: multiply(\nCHECK-LABEL: ENTRY", "fail"),
+        ("CHECK-NOT: multiply(\nCHECK: ROOT {{.*}} multiply(", "pass"),
+        ("CHECK-NOT: parameter(\nCHECK: ROOT {{.*}} multiply(", "fail"),
+        ("CHECK: multiply(\nCHECK-NOT: divide(\nCHECK: ENTRY\nCHECK-NOT: fusion(", "fail"),
         ("CHECK-COUNT-2: parameter(0)", "pass"),
         ("CHECK-COUNT-3: parameter(0)", "fail"),
         ("// RUN: FileCheck --check-prefix=CHECK:\n// CHECK: multiply(", "pass"),
@@ -46,6 +49,11 @@ def test_filecheck_directives(check, pattern, verdict):
         ("CHECK: multiply\nCHECK : divide", "line 2"),
         ("CHECK: multiply\ncheck: divide", "line 2"),
         ("CHECK-NOT: divide CHECK: divide", "two directives"),
+        ("CHECK: multiply\nCHEK-NOT: ROOT", "CHEK-NOT: is not"),
+        ("CHECK: multiply\nCHECK-NOT ROOT", "line 2"),
+        ("CHECK-NEXT: HloModule", "no match to follow"),
+        ("CHECK: f32[[[#SIZE:7]]]", "numeric"),
+        ("CHECK: {{[[:punct:]]}}", "cannot be used"),
         ("CHECK:", "empty check string"),
         ("CHECK-NOT: [[NOBODY]]", "NOBODY"),
         ("CHECK-NOT: {{(}}", "Malformed regex"),
@@ -90,6 +98,7 @@ def test_a_stage_that_the_backend_lacks_is_not_applicable_and_the_module_is_stil
     outcome = check(SQUARE, ptx)
     assert (outcome.verdict, [each.state for each in outcome.checks]) == ("unchecked", ["not applicable"])
     assert check(UNKNOWN_CALL, ptx).verdict == "unsupported"
+    assert check(UNKNOWN_CALL, ptx, {"after_pass": "layout-assignment", "root": {"op": "copy"}}).verdict == "pass"
     assert check(SQUARE, {"stage": "llvm", "filecheck": "CHECK-NOT: x"}, on="interpreter").verdict == "unchecked"
 
 
@@ -152,6 +161,7 @@ def test_a_pass_that_never_ran_is_an_error(check, name, compile_, words):
     [
         (SQUARE, {"root": {"name": "square"}}),
         (SQUARE, {"filecheck": "CHECK-NOT: %square"}),
+        (SQUARE, {"filecheck": "CHECK-NOT: square = "}),
         (
             "ENTRY e { x = f32[] parameter(0)\n t = (f32[]) tuple(x)\n ROOT y = f32[] get-tuple-element(t), index=0 }",
             {"filecheck": "CHECK-NOT: tuple("},

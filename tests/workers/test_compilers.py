@@ -65,6 +65,26 @@ def test_a_pass_runs_alone(run, backend):
     assert run(backend, SQUARE, once, compile={"passes": {"only": ["cse"]}}).verdict == "fail"
 
 
+@on("cuda-aot", "plugin", "cuda", "rocm")
+def test_with_no_passes_nothing_is_simplified_or_fused(run, backend):
+    module = """ENTRY e { x = f32[8] parameter(0)\n ones = f32[8] constant({1,1,1,1,1,1,1,1})
+      same = f32[8] multiply(x, ones)\n ROOT n = f32[8] negate(same) }"""
+    kept = {"stage": "optimized", "filecheck": "CHECK: multiply("}
+    assert [run(backend, module, kept, compile={"passes": each}).verdict for each in ("none", "default")] == [
+        "pass",
+        "fail",
+    ]
+
+
+@on("cuda-aot", "plugin")
+def test_generated_code_has_none_of_the_hlo(run, backend):
+    stage = "ptx" if backend == "cuda-aot" else "llvm"
+    assert (
+        run(backend, SQUARE, {"stage": stage, "filecheck": "CHECK-NOT: multiply(%\nCHECK-NOT: parameter("}).verdict
+        == "pass"
+    )
+
+
 @on("cuda-aot", "tpu-aot", "rocm-aot")
 def test_a_compiler_alone_never_passes_values(run, backend):
     assert [run(backend, **case).verdict for case in (passing(), failing(), {"module": DOUBLE})] == ["unchecked"] * 3

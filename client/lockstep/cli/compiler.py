@@ -71,7 +71,11 @@ def _compiled(case: Case, backend: str, name: str, server: str | None, how: host
         [summary] = source.results(source.wait(run_id, math.inf).id)
         result = source.result(summary.id)
         if not any(each.name == name for each in result.artifacts):
-            why = result.message if result.verdict.fails_the_run else "it has no such stage, or made no such code"
+            why = (
+                result.message
+                if result.verdict.fails_the_run
+                else "it has no such stage, no compiler, or made no such code"
+            )
             raise Conflict(f"{backend} gave no {name}: {why}")
         return source.artifact(result.id, name), result
 

@@ -96,6 +96,13 @@ class Hlo:
         return Counter(re.sub(r"(?<!^)(?=[A-Z])", "-", name.removeprefix("k")).lower() for name in names)
 
     @property
+    def true_fusions(self) -> int:
+        """How many fusions have more than one op."""
+        plain = {each.name for each in self.module.make_nonfusion_computations()}
+        fused = (each.instructions() for each in self.module.computations() if each.name not in plain)
+        return sum(sum(each.opcode.name != "kParameter" for each in instructions) > 1 for instructions in fused)
+
+    @property
     def is_constant(self) -> bool:
         """Whether it reads no argument and computes nothing."""
         if "constant" not in self.opcodes or not self.opcodes.keys() <= _MOVES_DATA:

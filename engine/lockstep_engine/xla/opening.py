@@ -39,7 +39,11 @@ def open_device(setup: Setup) -> Device:
     if setup.target is None:
         return Device(xla_client.make_c_api_client(_NAME, options).local_devices(), plugin, setup.custom_calls)
     if setup.platform not in targets.GPUS:
-        topology = _jax.get_c_api_topology(c_api, targets.TPU_TOPOLOGIES.get(setup.target, setup.target), options)
+        try:
+            topology = _jax.get_c_api_topology(c_api, targets.TPU_TOPOLOGIES.get(setup.target, setup.target), options)
+        except jax.errors.JaxRuntimeError as error:
+            known = ", ".join([*targets.named(setup.platform), "the name of a topology"])
+            raise ValueError(f"the target {setup.target} is not one of {known}: {error}") from None
         return Device(topology._make_compile_only_devices(), plugin, executes=False)
     options["target_config"] = targets.gpu_config(setup.platform, setup.target)
 

@@ -46,7 +46,8 @@ def compile_verbatim(
         executable = _through_the_plugin(device, hlo, options, devices, passes, to_run)
     if not passes and executable and (optimized := executable.optimized):
         lost, added = hlo.opcodes - optimized.opcodes, optimized.opcodes - hlo.opcodes
-        if changed := [op for op in lost if op not in _PLACEMENT] + [op for op in added if op not in _PACKAGING]:
+        changed = [op for op in lost if op not in _PLACEMENT] + [op for op in added if op not in _PACKAGING]
+        if changed := changed + ["fusion"] * (optimized.true_fusions != hlo.true_fusions):
             who = "the plugin" if device.plugin else f"jaxlib {JAXLIB_VERSION}"
             raise Unsupported(f"{who} did not leave the module as written: it changed {changed[0]}")
     return executable
@@ -58,6 +59,8 @@ def _through_the_plugin(
     assert device.plugin is not None
     base = _jax.CompileOptions()
     if not passes:
+        if not hlo.is_scheduled:  # Or NVIDIA's compiler runs its passes all the same, and Google's refuses it.
+            _schedule(hlo)
         base = _jax.CompileOptions.ParseFromString(base.SerializeAsString() + _RUN_BACKEND_ONLY)
     base.argument_layouts = hlo.signature.parameter_shapes()
     base.executable_build_options.result_layout = hlo.signature.result_shape()

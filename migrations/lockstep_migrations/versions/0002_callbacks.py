@@ -3,8 +3,6 @@
 import sqlalchemy as sa
 from alembic import op
 
-import lockstep_store.callback_tables  # noqa: F401  # Puts them on the metadata that Alembic compares with.
-
 revision = "0002"
 down_revision = "0001"
 
