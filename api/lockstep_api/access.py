@@ -6,11 +6,13 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from lockstep_api.context import Context
+from lockstep_api.context import Context, Service
 from lockstep_store import tokens
 from lockstep_store.database import Store
 
 _bearer = HTTPBearer(auto_error=False, description="From `lockstep token create NAME`.")
+_Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+TOKEN_COOKIE = "lockstep_token"
 
 
 def needs_tokens(store: Store, address: str) -> bool:
@@ -25,20 +27,34 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def caller(
-    request: Request,
-    service: Context,
-    credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-) -> str | None:
-    """The name of the caller's token. None on a server that needs none."""
+def caller(request: Request, service: Context, credentials: _Credentials) -> str | None:
+    """The name of the caller's token. None where it needs none.
+
+    The dashboard's cookie serves only to read, so a page of another site can change nothing with it.
+    """
+    reads = request.method in ("GET", "HEAD")
+    token = credentials.credentials if credentials else request.cookies.get(TOKEN_COOKIE) if reads else None
+    return admitted(request, service, token, is_public=reads and service.public_read and not credentials)
+
+
+def insider(service: Context, name: Annotated[str | None, Depends(caller)]) -> None:
+    """For what is not to be read by the public, such as where callbacks go."""
+    if service.require_token and name is None:
+        raise _unauthorized("this server needs a bearer token")
+
+
+def admitted(request: Request, service: Service, token: str | None, *, is_public: bool = False) -> str | None:
     if not service.require_token:
         _refuse_other_sites(request)
         return None
-    if credentials and (name := tokens.holder(service.store, credentials.credentials)):
+    if (name := tokens.holder(service.store, token) if token else None) or is_public:
         return name
-    detail = "this server knows no such token" if credentials else "this server needs a bearer token"
+    raise _unauthorized("this server knows no such token" if token else "this server needs a bearer token")
+
+
+def _unauthorized(detail: str) -> HTTPException:
     advice = "its operator makes one with `lockstep token create NAME`, and the CLI reads it from LOCKSTEP_TOKEN"
-    raise HTTPException(401, f"{detail}; {advice}", headers={"WWW-Authenticate": "Bearer"})
+    return HTTPException(401, f"{detail}; {advice}", headers={"WWW-Authenticate": "Bearer"})
 
 
 def _refuse_other_sites(request: Request) -> None:

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
-from lockstep_api import backends, callbacks, comparisons, health, openapi, problems, reports, results, runs
-from lockstep_api.access import caller
+from lockstep_api import backends, callbacks, comparisons, dashboard, health, openapi, problems, reports, results, runs
+from lockstep_api.access import caller, insider
 from lockstep_api.context import Service
 from lockstep_schemas.limits import Limits
 from lockstep_store.database import Store
@@ -20,6 +20,7 @@ def create_app(
     limits: Limits | None = None,
     require_token: bool = True,
     public_url: str = "",
+    public_read: bool = False,
 ) -> FastAPI:
     """Without `require_token`, only requests that are addressed to loopback are answered."""
     app: FastAPI = FastAPIOffline(
@@ -30,11 +31,15 @@ def create_app(
         swagger_ui_parameters={"validatorUrl": None},  # Or the page asks a public validator for a badge.
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = Service(store, wake, limits or Limits.read(), require_token, public_url.rstrip("/"))
+    app.state.service = Service(
+        store, wake, limits or Limits.read(), require_token, public_url.rstrip("/"), public_read
+    )
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)
-    for routes in (runs, results, comparisons, reports, backends, callbacks):
+    for routes in (runs, results, comparisons, reports, backends):
         v1.include_router(routes.router)
+    v1.include_router(callbacks.router, dependencies=[Depends(insider)])
     app.include_router(v1)
+    dashboard.install(app)
     app.include_router(health.router)
     problems.install(app)
     openapi.complete(app)

@@ -1,6 +1,8 @@
 """The bodies that can be large: a run request, as JSON or as a form, and an upload of results."""
 
 import posixpath
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import HTTPException, Request
@@ -21,19 +23,26 @@ _ENDING_BYTES = 1024
 
 
 async def read_run_request(request: Request, limits: Limits) -> RunRequest:
-    media_type, parameters = parse_options_header(request.headers.get("content-type"))
-    ending = bytearray()
-    request = _within_the_limit(request, limits, ending)
+    media_type, _ = parse_options_header(request.headers.get("content-type"))
     if media_type.lower() == b"application/json":
-        return await run_in_threadpool(_from_json, await request.body(), limits)
+        body = await _within_the_limit(request, limits, bytearray()).body()
+        return await run_in_threadpool(_from_json, body, limits)
     if media_type.lower() == b"multipart/form-data":
-        async with request.form(max_files=limits.cases + _SPARE_FORM_FIELDS) as form:
-            if b"--%s--" % parameters[b"boundary"] not in ending:  # The parser drops a last part that was cut off.
-                raise HTTPException(400, "the form is cut off: it does not end with its closing boundary")
-            return await run_in_threadpool(_from_form, form, limits)
+        async with read_form(request, limits) as form:
+            return await run_in_threadpool(from_form, form, limits)
     raise HTTPException(
         415, "send JSON with `Content-Type: application/json`, or a form with `curl -F file=@module.hlo`"
     )
+
+
+@asynccontextmanager
+async def read_form(request: Request, limits: Limits) -> AsyncIterator[FormData]:
+    boundary, ending = parse_options_header(request.headers.get("content-type"))[1].get(b"boundary"), bytearray()
+    bounded = _within_the_limit(request, limits, ending)
+    async with bounded.form(max_files=limits.cases + _SPARE_FORM_FIELDS, max_part_size=limits.module_bytes) as form:
+        if boundary and b"--%s--" % boundary not in ending:  # The parser drops a last part that was cut off.
+            raise HTTPException(400, "the form is cut off: it does not end with its closing boundary")
+        yield form
 
 
 async def read_upload(request: Request, limits: Limits) -> Upload:
@@ -71,7 +80,7 @@ def _json(text: str | bytes, what: str) -> Any:
         raise HTTPException(400, f"{what} is not JSON: {error}") from None
 
 
-def _from_form(form: FormData, limits: Limits) -> RunRequest:
+def from_form(form: FormData, limits: Limits) -> RunRequest:
     files: dict[str, bytes] = {}
     fields: dict[str, Any] = {}
     for key, value in form.multi_items():

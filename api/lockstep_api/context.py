@@ -18,6 +18,8 @@ class Service:
     limits: Limits
     require_token: bool
     public_url: str
+    public_read: bool
+    """Whether runs and results may be read with no token."""
 
 
 async def _service(request: Request) -> Service:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lockstep_schemas.comparison import Comparison, Difference, Rule, Tally
+from lockstep_engine.spread import SpreadCounter
+from lockstep_schemas.comparison import Comparison, Difference, Rule, Spread, Tally
 from lockstep_schemas.distances import CHUNK, Errors, errors_of
 from lockstep_schemas.dtypes import Array, TensorType
 
@@ -59,8 +60,21 @@ def compare(
             "nans": Tally(actual=nans[0], expected=nans[1]),
             "infinities": Tally(actual=infinities[0], expected=infinities[1]),
             "worst": worst,
+            "spread": _spread(actual, expected, rule, any_nan) if differing else None,
         }
     )
+
+
+def _spread(actual: Array, expected: Array, rule: Rule, any_nan: bool) -> Spread:
+    """A second look, so that a comparison which holds does not pay for it."""
+    counter, element = SpreadCounter(actual.shape), TensorType.of(actual).element
+    flat = actual.reshape(-1), expected.reshape(-1)
+    for start in range(0, actual.size, CHUNK):
+        with np.errstate(all="ignore"):
+            counter.add(
+                start, errors_of(flat[0][start : start + CHUNK], flat[1][start : start + CHUNK], element, rule, any_nan)
+            )
+    return counter.spread(of_floats=element.kind in ("float", "complex"))
 
 
 def _difference(index: list[int], got: Array, wanted: Array, errors: Errors, at: int, is_float: bool) -> Difference:

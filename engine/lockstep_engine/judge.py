@@ -17,6 +17,7 @@ from lockstep_engine.references import NeedsReference, consult
 from lockstep_engine.refusal import Lacking, Refusal, Unsupported
 from lockstep_engine.trials import Trials
 from lockstep_engine.uses import uses_of
+from lockstep_schemas.checks import MODULE_TEXT
 from lockstep_schemas.result import Answer, Outcome, Verdict
 from lockstep_schemas.tensor import digest
 
@@ -54,6 +55,8 @@ def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> t
     program = load(case, device.platform, as_reference=job.as_reference, to_run=to_run)
     log.facts |= {"lifted": len(program.lifted), "uses": uses_of(program)}
     log.notes += program.notes
+    if program.source.printed and not job.as_reference:
+        log.texts({MODULE_TEXT: program.source.printed})
     if not to_run:
         _compiled(_planned(job, program, device, log, to_run=False), inspection, log)
         return _without_running(job, program, log)

@@ -62,10 +62,9 @@ class Log:
         self.notes += [
             f"{name} is over LOCKSTEP_MAX_KEPT_BYTES, and was not kept" for name in encoded if name not in kept
         ]
-        self.facts["artifacts"] = [
-            Artifact(name=name, size=len(data), digest=digest(data)) for name, data in kept.items()
-        ]
-        self._kept["artifacts"] = {digest(data): data for data in kept.values()}
+        described = [Artifact(name=name, size=len(data), digest=digest(data)) for name, data in kept.items()]
+        self.facts["artifacts"] = [*self.facts.get("artifacts", ()), *described]
+        self._kept.setdefault("artifacts", {}).update({digest(data): data for data in kept.values()})
 
     def forget(self, role: str) -> None:
         self._seen[role].clear()

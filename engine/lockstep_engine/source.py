@@ -30,6 +30,8 @@ class Source:
     export: xla.Export | None = None
     filled: list[str] = field(default_factory=list)
     """The constants that had been elided."""
+    printed: str | None = None
+    """A binary module as text, for people to read."""
 
 
 def read(data: bytes, first_line: int = 1, fill: Fill | None = None) -> Source:
@@ -41,10 +43,10 @@ def read(data: bytes, first_line: int = 1, fill: Fill | None = None) -> Source:
             text, filled = filled_hlo(_text(data, first_line), fill)
             return replace(_converted(_parse_hlo(text)), filled=filled)
         case Format.MLIR_BYTECODE:
-            return Source(_from_bytecode(data))
+            return _printed(Source(_from_bytecode(data)))
         case Format.JAX_EXPORT:
             export = xla.read_export(data)
-            return Source(_from_bytecode(export.module), export=export)
+            return _printed(Source(_from_bytecode(export.module), export=export))
         case Format.HLO_TEXT_PROTO:
             raise Unsupported(
                 "the module is an HLO text proto, which jaxlib cannot read; give HLO text or a binary proto "
@@ -52,7 +54,12 @@ def read(data: bytes, first_line: int = 1, fill: Fill | None = None) -> Source:
             )
         case Format.BINARY:
             snapshot = _unwrapped(data)
-            return replace(_converted(xla.Hlo.from_proto(snapshot.module)), snapshot=snapshot)
+            return _printed(replace(_converted(xla.Hlo.from_proto(snapshot.module)), snapshot=snapshot))
+
+
+def _printed(source: Source) -> Source:
+    text = source.hlo.text if source.hlo else source.module.operation.get_asm(large_elements_limit=16)
+    return replace(source, printed=text)
 
 
 def _text(data: bytes, first_line: int) -> str:

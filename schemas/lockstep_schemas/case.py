@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from lockstep_schemas.checks import ArtifactName, Check, PassName, artifact_name
+from lockstep_schemas.checks import MODULE_TEXT, ArtifactName, Check, PassName, artifact_name
 from lockstep_schemas.model import BackendName, Name, Written
 from lockstep_schemas.tensor import Binary, Tensors
 
@@ -182,7 +182,8 @@ class Variant(Written):
         """The names of the compiler's texts that it checks or keeps."""
         checks = self.expect.checks
         compared = [f"before:{each.after_pass}" for each in checks if each.changed is not None]
-        return list(dict.fromkeys([*(each.subject for each in checks), *compared, *map(artifact_name, self.keep)]))
+        kept = [artifact_name(each) for each in self.keep if each != MODULE_TEXT]
+        return list(dict.fromkeys([*(each.subject for each in checks), *compared, *kept]))
 
     def for_reference(self) -> "Variant":
         """All that decides what a reference computes. How the backend under test compiles is no part of it."""
@@ -213,18 +214,18 @@ class Case(Variant):
         return [self, *self.overrides.values()]
 
     def runs_on(self, backend: str, platform: str) -> bool:
-        return self.only_on is None or not set(self.only_on).isdisjoint(_selectors(backend, platform))
+        return self.only_on is None or not set(self.only_on).isdisjoint(selectors(backend, platform))
 
     def on(self, backend: str, platform: str) -> Variant:
         """The case as one backend sees it."""
         variant = Variant.model_construct(**{field: getattr(self, field) for field in Variant.model_fields})
-        for selector in _selectors(backend, platform):
+        for selector in selectors(backend, platform):
             if selector in self.overrides:
                 variant = _merged(variant, self.overrides[selector])
         return variant
 
 
-def _selectors(backend: str, platform: str) -> list[str]:
+def selectors(backend: str, platform: str) -> list[str]:
     """The words by which a case may pick a backend, weakest first."""
     return [*(["gpu"] if platform in GPU_PLATFORMS else []), platform, backend]
 

@@ -10,6 +10,10 @@ CodeStage = Literal["optimized", "llvm", "ptx", "asm"]
 STAGES: tuple[str, ...] = get_args(CodeStage)
 PASS_LIST = "passes"
 """The artifact that lists the passes which ran."""
+INSPECTION_SUITE = "inspection"
+"""Of the runs that only fetch texts."""
+MODULE_TEXT = "module"
+"""The artifact that has a binary module as text, without its large constants."""
 
 PassName = Annotated[str, StringConstraints(pattern=r"^[\w .()<>-]{1,200}$")]
 ArtifactName = Annotated[str, StringConstraints(pattern=r"^(after:|before:)?[\w .()<>-]{1,200}$")]
@@ -68,7 +72,7 @@ class Check(Written):
 
 def artifact_name(stage_or_pass: str) -> str:
     """`ptx`, `passes`, `before:cse` and `after:cse` are themselves. A bare pass means the module after it."""
-    is_whole = stage_or_pass in (*STAGES, PASS_LIST) or stage_or_pass.startswith(("after:", "before:"))
+    is_whole = stage_or_pass in (*STAGES, PASS_LIST, MODULE_TEXT) or stage_or_pass.startswith(("after:", "before:"))
     return stage_or_pass if is_whole else f"after:{stage_or_pass}"
 
 
@@ -84,6 +88,6 @@ class Artifact(Reported):
     """A text that the compiler made."""
 
     name: str
-    """A stage, `after:PASS`, `before:PASS` or `passes`."""
+    """A stage, `after:PASS`, `before:PASS`, `passes` or `module`."""
     size: int
     digest: str

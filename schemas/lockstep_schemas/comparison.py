@@ -54,6 +54,18 @@ class Tally(Reported):
     expected: int = 0
 
 
+class Spread(Reported):
+    """How large the errors are, and where."""
+
+    ulps: list[int]
+    """How many floats are 0 ULP off, 1, 2 to 3, 4 to 7 and so on. Those with a NaN or an infinity are not counted."""
+    heat: list[str]
+    """The tensor as rows of its last dimension, shrunk to a grid. A digit is a cell's share of elements that are out
+    of bounds: 0 for none, up to 9 for all."""
+    cell: tuple[int, int]
+    """The rows and columns that one cell covers."""
+
+
 class Comparison(Reported):
     """The largest errors are over all elements that are finite on both sides, in bounds or not."""
 
@@ -76,3 +88,5 @@ class Comparison(Reported):
     """Up to five elements that are out of bounds, the worst first."""
     hint: str | None = None
     """A habit of hardware that would explain the failure."""
+    spread: Spread | None = None
+    """Of a comparison that failed."""

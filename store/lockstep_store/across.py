@@ -1,42 +1,41 @@
 """Across a run's backends: their pass rates, and who agrees with whom on a case."""
 
 import functools
-from collections import Counter, defaultdict
 
 from sqlalchemy import func, select
 
 from lockstep_schemas.agreement import Agreement, agreement
 from lockstep_schemas.dtypes import Array
-from lockstep_schemas.rates import UNKNOWN, Rate, Rates
-from lockstep_schemas.result import ResultSummary, Verdict
+from lockstep_schemas.rates import Rates
+from lockstep_schemas.result import ResultSummary
+from lockstep_schemas.run import Run
+from lockstep_store.changes import could_be_a_baseline, is_on
 from lockstep_store.database import Store
+from lockstep_store.rates import rates_of
 from lockstep_store.results import get_result, get_tensor, siblings
-from lockstep_store.runs import run_row
-from lockstep_store.tables import cases, results
-
-_COLUMNS = {Verdict.PASS.value: "passed", Verdict.UNCHECKED.value: "unchecked"}
+from lockstep_store.runs import described, run_row
+from lockstep_store.tables import runs
 
 
 def rates(store: Store, run_id: str) -> Rates:
-    kinds = (cases.c.ops, cases.c.types, results.c.backend, results.c.verdict)
-    query = select(*kinds, func.count()).select_from(results.join(cases)).group_by(*kinds)
     with store.read() as connection:
-        run = run_row(connection, run_id)
-        rows = connection.execute(query.where(results.c.run == run.number, results.c.verdict != Verdict.SKIPPED)).all()
-    tallies: dict[str, dict[str, Counter[tuple[str, str]]]] = defaultdict(lambda: defaultdict(Counter))
-    for ops, types, backend, verdict, count in rows:
-        key = (backend, _COLUMNS.get(verdict, "failed"))
-        for group, names in (("backends", "all"), ("ops", ops), ("types", types)):
-            for name in [UNKNOWN] if names is None else names.split():
-                tallies[group][name][key] += count
+        return rates_of(connection, run_row(connection, run_id))
 
-    def by_backend(tally: Counter[tuple[str, str]]) -> dict[str, Rate]:
-        return {name: Rate(**{column: tally[name, column] for column in Rate.model_fields}) for name in run.backends}
 
-    ops, types = (
-        {name: by_backend(each) for name, each in sorted(tallies[group].items())} for group in ("ops", "types")
-    )
-    return Rates(backends=by_backend(tallies["backends"]["all"]), ops=ops, types=types)
+def trend(store: Store, suite: str, branch: str | None, length: int) -> list[tuple[Run, Rates]]:
+    """The suite's latest runs that could be baselines, the oldest first."""
+    query = select(runs).where(runs.c.suite == suite, could_be_a_baseline, *([is_on(branch)] if branch else []))
+    with store.read() as connection:
+        rows = connection.execute(query.order_by(runs.c.number.desc()).limit(length)).all()[::-1]
+        return list(zip(described(connection, rows), (rates_of(connection, row) for row in rows), strict=True))
+
+
+def suites(store: Store) -> list[str]:
+    """The one with the latest run first."""
+    with store.read() as connection:
+        return list(
+            connection.scalars(select(runs.c.suite).group_by(runs.c.suite).order_by(func.max(runs.c.number).desc()))
+        )
 
 
 def agreement_on(store: Store, result_id: int) -> Agreement:

@@ -39,8 +39,10 @@ def made_for(store: Store, run_id: str) -> Callback | None:
 
 def announce(connection: Connection, run: int) -> None:
     """In the transaction that closes the run. Payloads are made later, while no run is locked."""
-    suite, worse = connection.execute(select(runs.c.suite, runs.c.worse).where(runs.c.number == run)).one()
-    happened = [Event.FINISHED, Event.REGRESSED] if worse else [Event.FINISHED]
+    suite, worse, conclusion = connection.execute(
+        select(*runs.c["suite", "worse", "conclusion"]).filter_by(number=run)
+    ).one()
+    happened = [Event.FINISHED, Event.REGRESSED] if worse and conclusion != "cancelled" else [Event.FINISHED]
     wanting = select(*endpoints.c["number", "events"]).where((endpoints.c.run == run) | (endpoints.c.suite == suite))
     # Whoever ends a subscription waits for this lock, and so finds these deliveries to cancel.
     listening = wanting.where(is_listening).order_by(endpoints.c.number).with_for_update(read=True)

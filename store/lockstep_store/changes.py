@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, exists, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Row, exists, select
 
 from lockstep_schemas.diff import Change, Kind, Side, kind_of
 from lockstep_schemas.result import Verdict
@@ -11,49 +11,79 @@ from lockstep_schemas.run import BRANCH, PULL_REQUEST_LABELS
 from lockstep_store.tables import cases, labels, results, runs
 
 is_of_a_pull_request = exists().where(labels.c.run == runs.c.number, labels.c.key.in_(PULL_REQUEST_LABELS))
-_SIDE = (results.c.id.label("result"), results.c.backend, results.c.verdict, results.c.message, results.c.known)
+could_be_a_baseline = runs.c.conclusion.in_(["success", "failure"]) & ~runs.c.partial & ~is_of_a_pull_request
 _CANDIDATES = 200
+_FAILURES = [verdict for verdict in Verdict if verdict.fails_the_run]
+_SIDE = ("id", "backend", "verdict", "message", "known", "outputs_digest")
+
+
+def is_on(branch: str) -> ColumnElement[bool]:
+    return exists().where(labels.c.run == runs.c.number, labels.c.key == BRANCH, labels.c.value == branch)
 
 
 def baseline_for(
-    connection: Connection, suite: str, branch: str, backends: Sequence[str], before: int | None = None
+    connection: Connection, suite: str, branch: str, backends: Sequence[str], other_than: int = 0
 ) -> str | None:
     """The suite's latest whole run on a branch, of those that have any of these backends."""
-    query = select(runs.c.id, runs.c.backends).where(
-        runs.c.suite == suite,
-        runs.c.conclusion.in_(["success", "failure"]),
-        ~runs.c.partial,
-        ~is_of_a_pull_request,
-        exists().where(labels.c.run == runs.c.number, labels.c.key == BRANCH, labels.c.value == branch),
-        runs.c.number != (before or 0),
-    )
-    latest = connection.execute(query.order_by(runs.c.number.desc()).limit(_CANDIDATES)).all()
-    return next((row.id for row in latest if not set(row.backends).isdisjoint(backends)), None)
+    query = select(runs.c.id, runs.c.backends).where(runs.c.suite == suite, could_be_a_baseline, is_on(branch))
+    query = query.where(runs.c.number != other_than).order_by(runs.c.number.desc()).limit(_CANDIDATES)
+    return next((row.id for row in connection.execute(query).all() if not set(row.backends).isdisjoint(backends)), None)
 
 
 def changes_between(
     connection: Connection, before: Row[Any], after: Row[Any], backends: Sequence[tuple[str, str]]
 ) -> list[Change]:
     """A case is removed only from a run that has all its cases and all its results."""
-    is_whole = after.finished_at is not None and not after.chose_cases
     found = []
     for old_backend, new_backend in backends:
-        old, new = _by_case(connection, before, old_backend), _by_case(connection, after, new_backend)
-        for case in new | (old if is_whole else {}):
-            was, now = old.get(case), new.get(case)
-            same_bits = was is not None and now is not None and was.outputs_digest == now.outputs_digest
-            verdicts = [None if each is None else Verdict(each.verdict) for each in (was, now)]
-            if kind := kind_of(*verdicts, same_bits=same_bits):
-                found.append(Change(kind=kind, case=case, before=_side(was), after=_side(now)))
+        joined, old = paired(before.number, old_backend)
+        of_note = has_changed(old) | results.c.verdict.in_(_FAILURES)
+        query = select(cases.c.name, *results.c[_SIDE], *old.c[_SIDE]).select_from(joined)
+        query = query.where(results.c.run == after.number, results.c.backend == new_backend, of_note).order_by(
+            results.c.position
+        )
+        for case, *sides in connection.execute(query):
+            now, was = _side(*sides[: len(_SIDE)]), _side(*sides[len(_SIDE) :])
+            same_bits = sides[len(_SIDE) - 1] == sides[-1]
+            if kind := kind_of(was.verdict if was else None, now.verdict if now else None, same_bits=same_bits):
+                found.append(Change(kind=kind, case=case, before=was, after=now))
+        if after.finished_at is not None and not after.chose_cases:
+            found += _removed(connection, before.number, after.number, old_backend)
     order = {kind: place for place, kind in enumerate(Kind)}
     return sorted(found, key=lambda change: order[change.kind])
 
 
-def _by_case(connection: Connection, run: Row[Any], backend: str) -> dict[str, Row[Any]]:
-    query = select(cases.c.name, results.c.outputs_digest, *_SIDE).select_from(results.join(cases))
-    query = query.where(results.c.run == run.number, results.c.backend == backend).order_by(results.c.position)
-    return {row.name: row for row in connection.execute(query)}
+def paired(other_run: int, other_backend: str | None = None) -> tuple[FromClause, FromClause]:
+    """`results` and `cases`, joined with another run's result of the same case if it has one; and that result."""
+    namesakes, others = cases.alias("namesakes"), results.alias("others")
+    theirs = (others.c.run == other_run) & (others.c.position == namesakes.c.position)
+    joined = (
+        results.join(cases)
+        .outerjoin(namesakes, (namesakes.c.run == other_run) & (namesakes.c.name == cases.c.name))
+        .outerjoin(others, theirs & (others.c.backend == (other_backend or results.c.backend)))
+    )
+    return joined, others
 
 
-def _side(row: Row[Any] | None) -> Side | None:
-    return None if row is None else Side.model_validate(row._mapping)
+def has_changed(old: FromClause) -> ColumnElement[bool]:
+    return results.c.verdict.is_distinct_from(old.c.verdict) | results.c.outputs_digest.is_distinct_from(
+        old.c.outputs_digest
+    )
+
+
+def _removed(connection: Connection, before: int, after: int, backend: str) -> list[Change]:
+    namesakes = cases.alias("namesakes")
+    is_gone = ~exists().where(namesakes.c.run == after, namesakes.c.name == cases.c.name)
+    query = select(cases.c.name, *results.c[_SIDE]).select_from(results.join(cases))
+    query = query.where(cases.c.run == before, results.c.backend == backend, is_gone).order_by(cases.c.position)
+    return [
+        Change(kind=Kind.REMOVED, case=case, before=_side(*was), after=None) for case, *was in connection.execute(query)
+    ]
+
+
+def _side(
+    result: int | None, backend: str, verdict: Verdict, message: str, known: str | None, _: object
+) -> Side | None:
+    return (
+        None if result is None else Side(result=result, backend=backend, verdict=verdict, message=message, known=known)
+    )

@@ -1,16 +1,18 @@
 """Closing a run: its known failures, what got worse, and so its conclusion."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Row, bindparam, delete, func, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from lockstep_schemas.known_failures import KnownFailure, KnownFailures
 from lockstep_schemas.result import Verdict
 from lockstep_store import blobs, callbacks
 from lockstep_store.changes import changes_between
 from lockstep_store.clock import now
-from lockstep_store.tables import cases, jobs, references, results, runs
+from lockstep_store.rates import rates_of
+from lockstep_store.tables import cases, jobs, references, results, run_rates, runs
 
 LISTED_FAILURES = TypeAdapter(list[KnownFailure])
 
@@ -20,12 +22,15 @@ def close(connection: Connection, number: int) -> None:
     run = connection.execute(select(runs).where(runs.c.number == number)).one()
     _mark_known(connection, run)
     is_known = results.c.known.is_not(None)
-    tally = select(results.c.verdict, is_known, func.count()).where(results.c.run == number)
-    rows = connection.execute(tally.group_by(results.c.verdict, is_known))
-    counts = [(Verdict(verdict), bool(known), int(count)) for verdict, known, count in rows]
+    kinds = (results.c.backend, results.c.verdict, is_known)
+    rows = connection.execute(select(*kinds, func.count()).where(results.c.run == number).group_by(*kinds)).all()
+    by_backend: dict[str, Counter[str]] = defaultdict(Counter)
+    for backend, verdict, _, count in rows:
+        by_backend[backend][verdict] += count
+    counts = [(Verdict(verdict), bool(known), int(count)) for _, verdict, known, count in rows]
     verdicts = {verdict for verdict, _, _ in counts}
     unexpected = sum(count for verdict, known, count in counts if known and verdict == Verdict.PASS)
-    worse = None if Verdict.CANCELLED in verdicts else _worse(connection, run)
+    worse = _worse(connection, run)
     has_failed = (
         worse if worse is not None else unexpected or any(v.fails_the_run and not known for v, known, _ in counts)
     )
@@ -33,11 +38,13 @@ def close(connection: Connection, number: int) -> None:
         "finished_at": now(),
         "conclusion": "cancelled" if Verdict.CANCELLED in verdicts else "failure" if has_failed else "success",
         "partial": run.partial or Verdict.UNAVAILABLE in verdicts or Verdict.CANCELLED in verdicts,
+        "counts": by_backend,
         "worse": worse,
         "known_failures": sum(count for _, known, count in counts if known) - unexpected,
         "unexpected_passes": unexpected,
     }
     connection.execute(update(runs).where(runs.c.number == number).values(closed))
+    connection.execute(insert(run_rates).values(run=number, rates=rates_of(connection, run).model_dump_json()))
     connection.execute(delete(jobs).where(jobs.c.run == number))  # References that nobody waits for any more.
     connection.execute(delete(references).where(references.c.run == number))
     callbacks.announce(connection, number)

@@ -4,17 +4,16 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 from typing import Any
 
-from sqlalchemy import Connection, Row, exists, func, select
+from sqlalchemy import Connection, Row, func, select
 
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.diff import Diff, History, Moment, VersionChange
 from lockstep_schemas.refusals import Conflict, Invalid, NotFound
 from lockstep_schemas.result import Verdict
-from lockstep_schemas.run import BRANCH
-from lockstep_store.changes import baseline_for, changes_between, is_of_a_pull_request
+from lockstep_store.changes import baseline_for, changes_between, is_of_a_pull_request, is_on
 from lockstep_store.database import Store
 from lockstep_store.runs import labels_of, run_row
-from lockstep_store.tables import cases, labels, results, runs
+from lockstep_store.tables import cases, results, runs
 
 _NEVER_RAN = (Verdict.SKIPPED, Verdict.UNAVAILABLE, Verdict.CANCELLED)
 
@@ -89,10 +88,7 @@ def history(store: Store, suite: str, case: str, backend: str, branch: str | Non
     query = select(results.c.id, results.c.verdict, is_of_a_pull_request.label("is_proposed"))
     query = query.select_from(results.join(cases).join(runs)).order_by(runs.c.number.desc())
     query = query.where(runs.c.suite == suite, cases.c.name == case, results.c.backend == backend)
-    if branch is not None:
-        query = query.where(
-            exists().where(labels.c.run == runs.c.number, labels.c.key == BRANCH, labels.c.value == branch)
-        )
+    query = query.where(is_on(branch)) if branch else query
     with store.read() as connection:
         rows = connection.execute(query).all()
         counted = [row for row in rows if not row.is_proposed and row.verdict not in _NEVER_RAN[1:]]

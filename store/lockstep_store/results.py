@@ -10,7 +10,7 @@ from lockstep_schemas.checks import artifact_name
 from lockstep_schemas.refusals import NotFound
 from lockstep_schemas.result import Finding, Result, ResultPage, ResultSummary, Verdict
 from lockstep_schemas.tensor import TypedTensor
-from lockstep_store import blobs, specs
+from lockstep_store import blobs, stored_cases
 from lockstep_store.database import Store
 from lockstep_store.paging import page
 from lockstep_store.runs import run_row
@@ -93,9 +93,5 @@ def get_artifact(store: Store, result_id: int, name: str) -> str:
 
 
 def get_case(store: Store, result_id: int) -> Case:
-    """As it was submitted, with the name and the timeout that it was given."""
     result = get_result(store, result_id)
-    with store.read() as connection:
-        spec = connection.scalar(select(cases.c.spec).select_from(results.join(cases)).where(results.c.id == result_id))
-        data = blobs.get(connection, specs.digests(spec))
-    return specs.unpack({**spec, "name": result.case}, data)
+    return stored_cases.get_case(store, result.run, result.position)

@@ -84,23 +84,27 @@ def labels_of(connection: Connection, numbers: Sequence[int]) -> dict[int, dict[
 
 
 def described(connection: Connection, rows: Sequence[Row[Any]]) -> list[Run]:
-    numbers = [row.number for row in rows]
-    labelled = labels_of(connection, numbers)
+    labelled = labels_of(connection, [row.number for row in rows])
 
     verdicts: dict[tuple[int, str], Counter[Verdict]] = defaultdict(Counter)
-    by_verdict = (results.c.run, results.c.backend, results.c.verdict)
-    for run, backend, verdict, count in connection.execute(
-        select(*by_verdict, func.count()).where(results.c.run.in_(numbers)).group_by(*by_verdict)
-    ):
-        verdicts[run, backend][Verdict(verdict)] = count
-
-    by_backend = (jobs.c.run, jobs.c.backend)
-    tallies = (func.count().label("jobs"), func.count(jobs.c.lease_until).label("running"))
-    left_over = select(*by_backend, *tallies).where(jobs.c.run.in_(numbers), is_counted).group_by(*by_backend)
-    backlog = {(left.run, left.backend): left for left in connection.execute(left_over)}
-    unserved = jobs.c.run.in_(numbers) & is_queued & jobs.c.queue.not_in(select(workers.c.queue).where(is_live))
-    waiting = connection.execute(select(*by_backend).where(unserved).distinct().order_by(jobs.c.backend)).all()
-    under_way = set(connection.scalars(select(runs.c.number).where(runs.c.number.in_(numbers), _is_under_way)))
+    for row in rows:
+        for backend, counts in (row.counts or {}).items():
+            verdicts[row.number, backend].update({Verdict(verdict): count for verdict, count in counts.items()})
+    backlog: dict[tuple[int, str], Row[Any]] = {}
+    waiting: Sequence[Any] = []
+    under_way: set[int] = set()
+    if numbers := [row.number for row in rows if row.finished_at is None]:
+        by_verdict = (results.c.run, results.c.backend, results.c.verdict)
+        so_far = select(*by_verdict, func.count()).where(results.c.run.in_(numbers)).group_by(*by_verdict)
+        for run, backend, verdict, count in connection.execute(so_far):
+            verdicts[run, backend][Verdict(verdict)] = count
+        by_backend = (jobs.c.run, jobs.c.backend)
+        tallies = (func.count().label("jobs"), func.count(jobs.c.lease_until).label("running"))
+        left_over = select(*by_backend, *tallies).where(jobs.c.run.in_(numbers), is_counted).group_by(*by_backend)
+        backlog = {(left.run, left.backend): left for left in connection.execute(left_over)}
+        unserved = jobs.c.run.in_(numbers) & is_queued & jobs.c.queue.not_in(select(workers.c.queue).where(is_live))
+        waiting = connection.execute(select(*by_backend).where(unserved).distinct().order_by(jobs.c.backend)).all()
+        under_way = set(connection.scalars(select(runs.c.number).where(runs.c.number.in_(numbers), _is_under_way)))
 
     def progress(run: int, backend: str) -> BackendProgress:
         left = backlog.get((run, backend))

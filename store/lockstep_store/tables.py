@@ -89,6 +89,7 @@ runs = Table(
     Column("baseline_branch", Text),
     Column("baseline", ForeignKey("runs.id")),
     Column("listed_failures", Text),  # The digest of a blob, which holds them as JSON.
+    Column("counts", JSON(none_as_null=True)),  # By backend and verdict, once it is finished.
     Column("worse", Integer),
     Column("known_failures", Integer, nullable=False, server_default="0"),
     Column("unexpected_passes", Integer, nullable=False, server_default="0"),
@@ -106,6 +107,14 @@ labels = Table(
     Column("run", ForeignKey("runs.number"), primary_key=True),
     Column("key", Text, primary_key=True),
     Column("value", Text, nullable=False),
+)
+
+# Those of a finished run, so that a trend need not read every result again.
+run_rates = Table(
+    "run_rates",
+    metadata,
+    Column("run", ForeignKey("runs.number"), primary_key=True),
+    Column("rates", Text, nullable=False),
 )
 
 cases = Table(

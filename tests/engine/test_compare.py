@@ -154,3 +154,14 @@ def test_the_default_widens_only_where_hardware_rounds_a_matmul(element, precisi
       return %d : tensor<{element}> }}"""
     with xla.mlir_context():
         assert f32_bound(mlir.parse(text), platform) == bound
+
+
+def test_a_failure_keeps_how_large_its_errors_are_and_where():
+    expected = np.ones((48, 96), np.float32)
+    actual = expected.copy()
+    actual.view(np.uint32)[:2, :2] += 5
+    actual[47, 95] = np.nan
+    spread = compare(actual, expected, Rule(source="case", ulp=1), subject="it").spread
+    assert (spread.ulps, spread.cell) == ([48 * 96 - 5, 0, 0, 4], (2, 2))
+    assert (spread.heat[0][:2], spread.heat[-1][-2:], set(spread.heat[1])) == ("90", "03", {"0"})
+    assert compare(expected, expected, Rule(source="case"), subject="it").spread is None

@@ -11,15 +11,13 @@ from lockstep.cli import hosting
 from lockstep.cli.explanation import described
 from lockstep.cli.source import Server, Source, submitted
 from lockstep_schemas.case import Case, Expect, Variant
-from lockstep_schemas.checks import PASS_LIST, ArtifactName, artifact_name
+from lockstep_schemas.checks import INSPECTION_SUITE, PASS_LIST, ArtifactName, artifact_name
 from lockstep_schemas.folders import load_cases
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import Conflict, Invalid, checked
 from lockstep_schemas.result import Result
 from lockstep_schemas.run import run_request
 
-SUITE = "inspection"
-"""Of the runs that only fetch a text."""
 _PLAIN = "ENTRY plain { x = f32[8] parameter(0) ROOT y = f32[8] tanh(x) }"
 
 
@@ -67,7 +65,7 @@ def _compiled(case: Case, backend: str, name: str, server: str | None, how: host
     changes = {"execute": False, "keep": [name], "expect": Expect(), "only_on": None}
     overrides = {key: _without(each, set(changes)) for key, each in case.overrides.items()}
     request = {"cases": [case.model_copy(update=changes | {"overrides": overrides})], "backends": [backend]}
-    with submitted(run_request(request | {"suite": SUITE}), server, how) as (source, run_id):
+    with submitted(run_request(request | {"suite": INSPECTION_SUITE}), server, how) as (source, run_id):
         [summary] = source.results(source.wait(run_id, math.inf).id)
         result = source.result(summary.id)
         if not any(each.name == name for each in result.artifacts):

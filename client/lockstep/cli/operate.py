@@ -66,10 +66,17 @@ def serve(
     ):
         address, port = listener.getsockname()[:2]
         guarded = needs_tokens(store, address)
-        app = create_app(store, wake, limits=limits, require_token=guarded, public_url=settings.public_url)
+        app = create_app(
+            store,
+            wake,
+            limits=limits,
+            require_token=guarded,
+            public_url=settings.public_url,
+            public_read=settings.public_read,
+        )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         log.info(
-            "listening on %s, %s; see %s/docs",
+            "the dashboard is at %s, %s; the API is described at %s/docs",
             url,
             "for bearer tokens" if guarded else "with no tokens",
             url,

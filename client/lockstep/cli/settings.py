@@ -18,6 +18,7 @@ class Settings(FromEnvironment, env_prefix="LOCKSTEP_"):
     broker_url: str | None = Field(None, repr=False)
     home: Path = platformdirs.user_data_path("lockstep")
     public_url: str = ""
+    public_read: bool = False
     unserved_seconds: float = Field(3600, gt=0, le=365 * 24 * 3600)
     """How long jobs wait for a backend that has no live worker."""
 

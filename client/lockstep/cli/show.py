@@ -26,7 +26,7 @@ def show(
     server: Server = None,
     save: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Write a result's inputs and outputs there, as .npy."),
+        typer.Option(metavar="FOLDER", help="Write a result's case there, and its tensors as .npy."),
     ] = None,
     stage: Annotated[
         str | None,
@@ -90,6 +90,7 @@ def _print_latest(source: Source, as_json: bool) -> None:
 def _save(source: Source, result: Result, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / "again.case.json").write_text(source.case(result.id).model_dump_json(exclude_unset=True), "utf-8")
         for role, records, fetch in (
             ("input", result.inputs, source.input),
             ("output", result.outputs, source.output),

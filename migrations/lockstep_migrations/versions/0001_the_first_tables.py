@@ -41,6 +41,7 @@ def upgrade() -> None:
         sa.Column("baseline_branch", sa.Text(), nullable=True),
         sa.Column("baseline", sa.Text(), nullable=True),
         sa.Column("listed_failures", sa.Text(), nullable=True),
+        sa.Column("counts", sa.JSON(), nullable=True),
         sa.Column("worse", sa.Integer(), nullable=True),
         sa.Column("known_failures", sa.Integer(), server_default="0", nullable=False),
         sa.Column("unexpected_passes", sa.Integer(), server_default="0", nullable=False),
@@ -76,6 +77,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", "position"),
     )
     op.create_index("cases_name_run_idx", "cases", ["name", "run"])
+    op.create_table(
+        "run_rates",
+        sa.Column("run", ID, nullable=False),
+        sa.Column("rates", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["run"], ["runs.number"]),
+        sa.PrimaryKeyConstraint("run"),
+    )
     op.create_table(
         "labels",
         sa.Column("run", ID, nullable=False),

@@ -1,0 +1,12 @@
+"""The dashboard: pages rendered on the server, each a link that can be pasted into a bug report."""
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+
+from lockstep_api.dashboard import case, fleet, runs, signing_in, submit, trends
+
+
+def install(app: FastAPI) -> None:
+    for pages in (runs, case, trends, fleet, submit, signing_in):
+        app.include_router(pages.router, include_in_schema=False)
+    app.mount("/static", StaticFiles(packages=[(__name__, "static")]))

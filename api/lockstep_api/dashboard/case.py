@@ -1,0 +1,124 @@
+"""Pages: one case in a run."""
+
+from typing import Any
+
+from fastapi import BackgroundTasks, Response
+
+from lockstep_api.dashboard import code
+from lockstep_api.dashboard.rendering import page, page_router, see
+from lockstep_api.dashboard.runs import Typed
+from lockstep_api.dashboard.session import Posting, Reading
+from lockstep_schemas.checks import INSPECTION_SUITE, MODULE_TEXT, STAGES
+from lockstep_schemas.dtypes import TensorType, element_type
+from lockstep_schemas.formats import format_of
+from lockstep_schemas.model import Name, printable
+from lockstep_schemas.result import Result
+from lockstep_schemas.run import RunRequest
+from lockstep_store import across, history, results, runs, stored_cases, submission
+from lockstep_store.database import Store
+
+router = page_router()
+
+_MOMENTS = 30
+_MOST_MEASURED_BYTES = 2**23
+"""Past this, the distances between backends take too long for a page that nobody asked them of."""
+
+
+@router.get("/results/{result_id}")
+def result_page(result_id: int, visit: Reading) -> Response:
+    result = results.get_result(visit.service.store, result_id)
+    return see(f"/runs/{result.run}/cases/{result.position}?backend={result.backend}")
+
+
+@router.get("/runs/{run_id}/cases/{position}")
+def case_page(
+    run_id: Name,
+    position: int,
+    visit: Reading,
+    backend: Typed = "",
+    stage: Typed = "",
+    other: Typed = "",
+    measure: bool = False,
+) -> Response:
+    store = visit.service.store
+    run = runs.get_run(store, run_id)
+    found = {
+        name: results.get_result(store, each) for name, each in stored_cases.result_ids(store, run_id, position).items()
+    }
+    worst = max(found.values(), key=lambda each: each.verdict.fails_the_run, default=None)
+    chosen = found.get(backend, worst)
+    listing = stored_cases.listing(store, run_id, position, chosen.backend if chosen else "")
+    if format_of(listing.module).is_text:
+        text: str | None = listing.module.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    else:
+        text = _text(store, next((each for each in found.values() if _has(each, MODULE_TEXT)), None), MODULE_TEXT)
+    has_outputs = [each for each in found.values() if each.outputs_digest]
+    is_heavy = len({each.outputs_digest for each in has_outputs}) > 1 and _bytes(has_outputs) > _MOST_MEASURED_BYTES
+    return page(
+        visit,
+        "case.html",
+        run=run,
+        position=position,
+        name=listing.name,
+        results=found,
+        chosen=chosen,
+        module=None
+        if text is None
+        else code.excerpt(printable(text), listing.first_line, chosen.line if chosen else None),
+        is_heavy=is_heavy and not measure,
+        agreement=across.agreement_on(store, has_outputs[0].id)
+        if len(has_outputs) > 1 and (measure or not is_heavy)
+        else None,
+        history=chosen and history.history(store, run.suite, listing.name, chosen.backend, limit=_MOMENTS),
+        server=visit.service.public_url or str(visit.request.base_url).rstrip("/"),
+        **_compiled(store, found, chosen, stage, other),
+    )
+
+
+@router.post("/runs/{run_id}/cases/{position}/inspect")
+def inspect(run_id: Name, position: int, post: Posting, afterwards: BackgroundTasks) -> Response:
+    """Runs the case again on the same backends, and keeps every stage."""
+    service = post.service
+    case = stored_cases.get_case(service.store, run_id, position).model_copy(update={"keep": list(STAGES)})
+    backends = [each.name for each in runs.get_run(service.store, run_id).backends]
+    request = RunRequest(cases=[case], backends=backends, suite=INSPECTION_SUITE, labels={"of": run_id})
+    made = submission.submit(service.store, request, service.limits, submission.Origin(post.name))
+    afterwards.add_task(service.wake)
+    return see(f"/runs/{made}/cases/0?stage=optimized#compiled")
+
+
+def _compiled(store: Store, found: dict[str, Result], chosen: Result | None, stage: str, other: str) -> dict[str, Any]:
+    """One of the chosen backend's texts, beside another backend's if that has it too."""
+    stages = [each.name for each in chosen.artifacts if each.name != MODULE_TEXT] if chosen else []
+    stage = stage if stage in stages else next(iter(stages), "")
+    others = [name for name, each in found.items() if each is not chosen and _has(each, stage)]
+    other = other if other in (*others, "-") else next(iter(others), "-")
+    ours, theirs = _text(store, chosen, stage), _text(store, found.get(other), stage)
+    rows, is_whole = code.side_by_side(ours, theirs) if ours and theirs else ([], True)
+    alone = code.excerpt(ours) if ours and not rows else None
+    return {
+        "stages": stages,
+        "stage": stage,
+        "others": others,
+        "other": other,
+        "rows": rows,
+        "is_whole": is_whole,
+        "alone": alone,
+    }
+
+
+def _has(result: Result, artifact: str) -> bool:
+    return any(each.name == artifact for each in result.artifacts)
+
+
+def _text(store: Store, result: Result | None, artifact: str) -> str | None:
+    return printable(results.get_artifact(store, result.id, artifact)) if result and _has(result, artifact) else None
+
+
+def _bytes(found: list[Result]) -> int:
+    return sum(
+        TensorType(element_type(each.dtype), tuple(each.shape)).nbytes
+        for result in found
+        for each in result.outputs
+        if each.kept
+    )

@@ -1,0 +1,96 @@
+"""Templates to responses, and refusals to pages."""
+
+import secrets
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from lockstep_api.dashboard import formats
+from lockstep_api.dashboard.session import NONCE_COOKIE, Visit, proof
+from lockstep_schemas.refusals import LockstepError, Unreachable, describe, field_path
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_MONTH = 30 * 24 * 3600
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= formats.FILTERS
+
+
+def page(visit: Visit, template: str, status: int = 200, **values: Any) -> Response:
+    request = visit.request
+    nonce = request.cookies.get(NONCE_COOKIE) or secrets.token_urlsafe()
+
+    def here(**changes: object) -> str:
+        """This page's address, with other parameters."""
+        query = {key: value for key, value in {**request.query_params, **changes}.items() if value not in (None, "")}
+        return f"{request.url.path}?{urlencode(query)}" if query else request.url.path
+
+    text = _templates.get_template(template).render(visit=visit, proof=proof(request, nonce), here=here, **values)
+    response = HTMLResponse(text.encode(errors="replace"), status, _HEADERS)
+    if NONCE_COOKIE not in request.cookies:
+        set_cookie(visit, response, NONCE_COOKIE, nonce)
+    return response
+
+
+def set_cookie(visit: Visit, response: Response, name: str, value: str) -> None:
+    """Lax, since a link in a bug report must open the page. No GET changes anything."""
+    is_secure = visit.request.url.scheme == "https" or visit.service.public_url.startswith("https:")
+    response.set_cookie(name, value, max_age=_MONTH if value else 0, httponly=True, samesite="lax", secure=is_secure)
+
+
+def see(path: str) -> Response:
+    return RedirectResponse(path, 303)
+
+
+class _PageRoute(APIRoute):
+    """A browser is refused with a page. A program gets the API's problem document."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            if "text/html" not in request.headers.get("accept", ""):
+                return await handle(request)
+            try:
+                return await handle(request)
+            except HTTPException as error:
+                status, detail = error.status_code, error.detail
+            except RequestValidationError as error:
+                status, detail = 422, describe(error.errors(), lambda location: field_path(location[1:]))
+            except LockstepError as error:
+                status, detail = (
+                    error.status,
+                    "the database is unavailable" if type(error) is Unreachable else str(error),
+                )
+            if status == HTTPStatus.UNAUTHORIZED:
+                back = f"{request.url.path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+                return see(f"/sign-in?{urlencode({'next': back})}")
+            visit = Visit(request, request.app.state.service, None)
+            return page(visit, "refusal.html", status, title=HTTPStatus(status).phrase, detail=detail)
+
+        return handler
+
+
+def page_router() -> APIRouter:
+    return APIRouter(route_class=_PageRoute)

@@ -1,0 +1,64 @@
+"""Pages: the runs, and one run's matrix."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from fastapi import BackgroundTasks, Query, Response
+
+from lockstep_api.dashboard.rendering import page, page_router, see
+from lockstep_api.dashboard.session import Posting, Reading
+from lockstep_schemas.model import Name
+from lockstep_schemas.result import Verdict
+from lockstep_schemas.run import BRANCH
+from lockstep_store import across, fleet, matrix, reruns, runs, submission
+
+router = page_router()
+
+Typed = Name | Literal[""]
+"""A form sends the fields that were left empty too."""
+PageNumber = Annotated[int, Query(alias="page", ge=1, le=10**6)]
+_RUNS_A_PAGE, _CELLS_A_PAGE = 30, 800
+
+
+@router.get("/")
+def runs_page(visit: Reading, suite: Typed = "", branch: Typed = "", cursor: str | None = None) -> Response:
+    store, labels = visit.service.store, {BRANCH: branch} if branch else {}
+    found = runs.list_runs(store, suite=suite or None, with_labels=labels, cursor=cursor, limit=_RUNS_A_PAGE)
+    if not (suites := across.suites(store)):
+        return page(visit, "welcome.html", backends=[each.name for each in fleet.list_backends(store) if each.workers])
+    return page(visit, "runs.html", runs=found, suites=suites, suite=suite, branch=branch)
+
+
+@router.get("/runs/{run_id}")
+def run_page(
+    run_id: Name,
+    visit: Reading,
+    q: Typed = "",
+    verdict: Verdict | Literal[""] = "",
+    op: Typed = "",
+    type: Typed = "",
+    disagree: bool = False,
+    changed: bool = False,
+    number: PageNumber = 1,
+) -> Response:
+    run = runs.get_run(visit.service.store, run_id)
+    filters = matrix.Filters(q, verdict or None, op, type, disagree, changed)
+    size = min(100, _CELLS_A_PAGE // len(run.backends))
+    found = matrix.matrix(visit.service.store, run_id, filters, (number - 1) * size, size)
+    return page(visit, "run.html", run=run, matrix=found, filters=filters, number=number, size=size, verdicts=Verdict)
+
+
+@router.post("/runs/{run_id}/cancel")
+def cancel(run_id: Name, post: Posting) -> Response:
+    runs.cancel(post.service.store, run_id)
+    return see(f"/runs/{run_id}")
+
+
+@router.post("/runs/{run_id}/rerun")
+def rerun(run_id: Name, post: Posting, afterwards: BackgroundTasks) -> Response:
+    service = post.service
+    request, origin = reruns.again(service.store, run_id, failures_only="failures" in post.form)
+    afterwards.add_task(service.wake)
+    return see(
+        f"/runs/{submission.submit(service.store, request, service.limits, replace(origin, submitter=post.name))}"
+    )

@@ -1,0 +1,64 @@
+"""Who is looking at a page, and whether a form came from one of ours."""
+
+import hashlib
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
+
+from lockstep_api.access import TOKEN_COOKIE, Caller, admitted
+from lockstep_api.bodies import read_form
+from lockstep_api.context import Context, Service
+
+NONCE_COOKIE = "lockstep_nonce"
+PROOF_FIELD = "csrf"
+
+
+@dataclass(frozen=True)
+class Visit:
+    request: Request
+    service: Service
+    name: str | None
+    """That of the visitor's token."""
+
+    @property
+    def is_insider(self) -> bool:
+        return self.name is not None or not self.service.require_token
+
+
+@dataclass(frozen=True)
+class Post(Visit):
+    form: FormData
+
+
+def proof(request: Request, nonce: str) -> str:
+    """What our forms carry. Another site can read neither cookie, and one on another port can set only the nonce."""
+    return hashlib.sha256(f"{nonce}\n{request.cookies.get(TOKEN_COOKIE, '')}".encode()).hexdigest()
+
+
+def check_proof(request: Request, form: FormData) -> None:
+    nonce, given = request.cookies.get(NONCE_COOKIE), str(form.get(PROOF_FIELD, ""))
+    is_ours = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    if not (
+        is_ours and nonce and secrets.compare_digest(given.encode(errors="replace"), proof(request, nonce).encode())
+    ):
+        raise HTTPException(403, "this form is out of date, or is not one of this site's; go back and reload it")
+
+
+async def _visit(request: Request, service: Context, name: Caller) -> Visit:
+    return Visit(request, service, name)
+
+
+async def _post(request: Request, service: Context) -> AsyncIterator[Post]:
+    name = await run_in_threadpool(admitted, request, service, request.cookies.get(TOKEN_COOKIE))
+    async with read_form(request, service.limits) as form:
+        check_proof(request, form)
+        yield Post(request, service, name, form)
+
+
+Reading = Annotated[Visit, Depends(_visit)]
+Posting = Annotated[Post, Depends(_post)]

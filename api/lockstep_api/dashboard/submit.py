@@ -1,0 +1,71 @@
+"""Pages: submitting a module, or the examples."""
+
+import io
+import re
+from importlib.resources import files
+from typing import Any
+
+from fastapi import BackgroundTasks, Response
+from starlette.datastructures import FormData, UploadFile
+
+from lockstep_api.bodies import from_form
+from lockstep_api.dashboard.rendering import page, page_router, see
+from lockstep_api.dashboard.session import Post, Posting, Reading, Visit
+from lockstep_schemas.backend import REFERENCES
+from lockstep_schemas.files import cases_of
+from lockstep_schemas.refusals import Invalid, TooLarge
+from lockstep_schemas.run import RunRequest, run_request
+from lockstep_store import fleet, submission
+
+router = page_router()
+
+_CASE_KEY = re.compile(r'^[ {-]*"?module(_file|_base64)?"? *:', re.MULTILINE)
+
+
+@router.get("/submit")
+def submit_page(visit: Reading) -> Response:
+    return _form(visit, FormData()) if visit.is_insider else see("/sign-in?next=/submit")
+
+
+@router.post("/submit")
+def submit(post: Posting, afterwards: BackgroundTasks) -> Response:
+    try:
+        return _submitted(post, from_form(_as_uploads(post.form), post.service.limits), afterwards)
+    except (Invalid, TooLarge) as refusal:
+        return _form(post, post.form, str(refusal), refusal.status)
+
+
+@router.post("/examples")
+def run_examples(post: Posting, afterwards: BackgroundTasks) -> Response:
+    examples = {each.name: each.read_bytes() for each in files("lockstep_examples").iterdir() if each.is_file()}
+    live = [
+        each.name for each in fleet.list_backends(post.service.store) if each.workers and each.name not in REFERENCES
+    ]
+    cases = cases_of(sorted(examples), examples.__getitem__, post.service.limits)
+    return _submitted(post, run_request({"cases": cases, "backends": live or ["cpu"], "suite": "examples"}), afterwards)
+
+
+def _as_uploads(form: FormData) -> FormData:
+    """As the API takes a form. What was pasted is a case file if it has a case's key, and otherwise a module."""
+    items: list[tuple[str, Any]] = [("file", each) for each in form.getlist("file") if getattr(each, "filename", "")]
+    if (text := str(form.get("text", ""))).strip():
+        name = "pasted.case.yaml" if _CASE_KEY.search(text) else "pasted"
+        items.append(("file", UploadFile(io.BytesIO(text.encode(errors="replace")), filename=name)))
+    if not items or "backend" not in form:
+        raise Invalid("paste a module or choose a file, and pick at least one backend")
+    items += [("backend", each) for each in form.getlist("backend")]
+    return FormData([*items, ("suite", form.get("suite") or "default")])
+
+
+def _submitted(post: Post, request: RunRequest, afterwards: BackgroundTasks) -> Response:
+    run_id = submission.submit(post.service.store, request, post.service.limits, submission.Origin(post.name))
+    afterwards.add_task(post.service.wake)
+    return see(f"/runs/{run_id}" + "/cases/0" * (len(request.cases) == 1))
+
+
+def _form(visit: Visit, given: FormData, refusal: str | None = None, status: int = 200) -> Response:
+    backends = fleet.list_backends(visit.service.store)
+    ticked = given.getlist("backend") or [
+        each.name for each in backends if each.workers and each.name not in REFERENCES
+    ]
+    return page(visit, "submit.html", status, backends=backends, ticked=ticked, given=given, refusal=refusal)

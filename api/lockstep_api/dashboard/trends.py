@@ -1,0 +1,61 @@
+"""Pages: the diff of two runs, and a suite's scoreboard."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from fastapi import Response
+
+from lockstep_api.dashboard.rendering import page, page_router
+from lockstep_api.dashboard.runs import PageNumber, Typed
+from lockstep_api.dashboard.session import Reading
+from lockstep_schemas.checks import INSPECTION_SUITE
+from lockstep_schemas.diff import Kind
+from lockstep_schemas.rates import Rate
+from lockstep_store import across, history, runs
+
+router = page_router()
+
+_CHANGES_A_PAGE, _RUNS_OFFERED, _TREND = 200, 50, 12
+
+
+@router.get("/diff")
+def diff_page(
+    visit: Reading,
+    before: Typed = "",
+    after: Typed = "",
+    before_backend: Typed = "",
+    after_backend: Typed = "",
+    kind: Kind | Literal[""] = "",
+    number: PageNumber = 1,
+) -> Response:
+    store = visit.service.store
+    offered = {each.id: each for each in runs.list_runs(store, limit=_RUNS_OFFERED).items}
+    offered |= {each: runs.get_run(store, each) for each in (before, after) if each and each not in offered}
+    if after and not before:
+        baseline = offered[after].baseline
+        before = (baseline and baseline.run) or ""
+        offered |= {before: runs.get_run(store, before)} if before else {}
+    sides = {"backend": after_backend or before_backend or None, "against_backend": before_backend or None}
+    diff = history.diff(store, after, against=before, **sides) if before and after else None
+    changes = [each for each in diff.changes if kind in ("", each.kind)] if diff else []
+    choices = {"before": (before, before_backend), "after": (after, after_backend)}
+    paging = {"number": number, "size": _CHANGES_A_PAGE}
+    return page(visit, "diff.html", offered=offered, choices=choices, diff=diff, changes=changes, kind=kind, **paging)
+
+
+@router.get("/scoreboard")
+def scoreboard_page(visit: Reading, suite: Typed = "", branch: Typed = "") -> Response:
+    suites = [each for each in across.suites(visit.service.store) if each != INSPECTION_SUITE]
+    suite = suite or next(iter(suites), "")
+    trend = across.trend(visit.service.store, suite, branch or None, _TREND)
+    return page(visit, "scoreboard.html", suites=suites, suite=suite, branch=branch, trend=trend, line=_line)
+
+
+def _line(rates: Sequence[Rate | None], width: int, height: int) -> str:
+    """The points of a polyline, from none passed at the bottom to all at the top."""
+    step = width / max(1, len(rates) - 1)
+    return " ".join(
+        f"{at * step:.0f},{height * (1 - rate.passed / rate.total):.1f}"
+        for at, rate in enumerate(rates)
+        if rate and rate.total
+    )

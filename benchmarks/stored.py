@@ -1,0 +1,55 @@
+"""A database with large runs in it, whose results are those of a few real cases, repeated."""
+
+import random
+from contextlib import closing
+
+import numpy as np
+from sqlalchemy import delete, text
+
+import lockstep
+from lockstep_migrations import migrate
+from lockstep_schemas.result import Outcome, Uses
+from lockstep_schemas.tensor import TypedTensor, digest
+from lockstep_store import blobs, endings, runs, tables
+from lockstep_store.database import Store
+from tests.samples import EXAMPLES, enlist, passing, submit
+
+BACKENDS = ("cpu", "cpu-avx2", "cpu-sse4", "cpu-old")
+_OPS = [f"op_{number}" for number in range(110)]
+
+
+def fill(url: str, run_count: int, case_count: int) -> list[str]:
+    """Runs of one suite on `main`, each held to the last. One case in 25 fails, and one in 200 changes between runs."""
+    cases = [{**passing("good")}, {**passing("bad"), "expect": {"outputs": [[2, 4, 0]]}}]
+    good, bad = (
+        Outcome(**{field: getattr(result, field) for field in Outcome.model_fields})
+        for result in lockstep.run(cases, "cpu")
+    )
+    module = (EXAMPLES / "softmax.hlo").read_text()
+    with closing(Store.on_postgresql(url)) as store:
+        migrate(store)
+        workers = {name: enlist(store, name) for name in BACKENDS}
+        with store.write() as connection:
+            tensors = (TypedTensor.of(np.float32(values)).data for values in ([1, 2, 3], [2, 4, 6]))
+            blobs.put(connection, {digest(each): each for each in tensors})
+        names = [f"testdata/{_OPS[at % len(_OPS)]}_float32_{at}.mlir" for at in range(case_count)]
+        made = []
+        for number in range(run_count):
+            labels = {"branch": "main", "commit": f"{number:040x}"}
+            run_id = submit(
+                store, [{"name": name, "module": module} for name in names], BACKENDS, labels=labels, baseline="main"
+            )
+            rows = []
+            for at in range(case_count):
+                uses = Uses(ops=sorted(random.Random(at % 2000).sample(_OPS, 4)), types=["f32"])
+                for index, (backend, worker) in enumerate(workers.items()):
+                    fails = (at + index) % 25 == 0 or (at + number) % 200 == 0
+                    outcome = (bad if fails else good).model_copy(update={"uses": uses})
+                    rows.append(endings.result_row(outcome, position=at, backend=backend, worker=worker))
+            with store.write() as connection:
+                connection.execute(delete(tables.jobs))
+                endings.record(connection, runs.run_row(connection, run_id).number, rows)
+            made.append(run_id)
+        with store.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(text("VACUUM ANALYZE"))  # As autovacuum would have, by then.
+    return made
