@@ -33,22 +33,22 @@ def baseline_for(
 def changes_between(
     connection: Connection, before: Row[Any], after: Row[Any], backends: Sequence[tuple[str, str]]
 ) -> list[Change]:
-    """A case is removed only from a run that has all its cases and all its results."""
+    """`backends` are each with itself, or one with another. Only a whole, finished run has removed a case."""
+    old_names, new_names = zip(*backends, strict=True)
+    joined, old = paired(before.number, old_names[0] if old_names != new_names else None)
+    query = select(cases.c.name, *results.c[_SIDE], *old.c[_SIDE]).select_from(joined)
+    query = query.where(results.c.run == after.number, results.c.backend.in_(new_names))
+    query = query.where(has_changed(old) | results.c.verdict.in_(_FAILURES)).order_by(
+        results.c.position, results.c.backend
+    )
     found = []
-    for old_backend, new_backend in backends:
-        joined, old = paired(before.number, old_backend)
-        of_note = has_changed(old) | results.c.verdict.in_(_FAILURES)
-        query = select(cases.c.name, *results.c[_SIDE], *old.c[_SIDE]).select_from(joined)
-        query = query.where(results.c.run == after.number, results.c.backend == new_backend, of_note).order_by(
-            results.c.position
-        )
-        for case, *sides in connection.execute(query):
-            now, was = _side(*sides[: len(_SIDE)]), _side(*sides[len(_SIDE) :])
-            same_bits = sides[len(_SIDE) - 1] == sides[-1]
-            if kind := kind_of(was.verdict if was else None, now.verdict if now else None, same_bits=same_bits):
-                found.append(Change(kind=kind, case=case, before=was, after=now))
-        if after.finished_at is not None and not after.chose_cases:
-            found += _removed(connection, before.number, after.number, old_backend)
+    for case, *sides in connection.execute(query).all():
+        now, was = _side(*sides[: len(_SIDE)]), _side(*sides[len(_SIDE) :])
+        same_bits = sides[len(_SIDE) - 1] == sides[-1]
+        if kind := kind_of(was.verdict if was else None, now.verdict if now else None, same_bits=same_bits):
+            found.append(Change(kind=kind, case=case, before=was, after=now))
+    if after.finished_at is not None and not after.chose_cases:
+        found += _removed(connection, before.number, after.number, old_names)
     order = {kind: place for place, kind in enumerate(Kind)}
     return sorted(found, key=lambda change: order[change.kind])
 
@@ -71,11 +71,14 @@ def has_changed(old: FromClause) -> ColumnElement[bool]:
     )
 
 
-def _removed(connection: Connection, before: int, after: int, backend: str) -> list[Change]:
+def _removed(connection: Connection, before: int, after: int, backends: Sequence[str]) -> list[Change]:
     namesakes = cases.alias("namesakes")
     is_gone = ~exists().where(namesakes.c.run == after, namesakes.c.name == cases.c.name)
-    query = select(cases.c.name, *results.c[_SIDE]).select_from(results.join(cases))
-    query = query.where(cases.c.run == before, results.c.backend == backend, is_gone).order_by(cases.c.position)
+    gone = (
+        select(cases.c.position, cases.c.name).where(cases.c.run == before, is_gone).cte().prefix_with("MATERIALIZED")
+    )
+    query = select(gone.c.name, *results.c[_SIDE]).join(gone, gone.c.position == results.c.position)
+    query = query.where(results.c.run == before, results.c.backend.in_(backends)).order_by(gone.c.position)
     return [
         Change(kind=Kind.REMOVED, case=case, before=_side(*was), after=None) for case, *was in connection.execute(query)
     ]

@@ -39,6 +39,7 @@ def close(connection: Connection, number: int) -> None:
         "conclusion": "cancelled" if Verdict.CANCELLED in verdicts else "failure" if has_failed else "success",
         "partial": run.partial or Verdict.UNAVAILABLE in verdicts or Verdict.CANCELLED in verdicts,
         "counts": by_backend,
+        "fingerprints": fingerprints_of(connection, number),
         "worse": worse,
         "known_failures": sum(count for _, known, count in counts if known) - unexpected,
         "unexpected_passes": unexpected,
@@ -48,6 +49,20 @@ def close(connection: Connection, number: int) -> None:
     connection.execute(delete(jobs).where(jobs.c.run == number))  # References that nobody waits for any more.
     connection.execute(delete(references).where(references.c.run == number))
     callbacks.announce(connection, number)
+
+
+def fingerprints_of(connection: Connection, run: int) -> dict[str, list[dict[str, str | None]]]:
+    """By backend, from one result of each worker."""
+    had_a_runner = results.c.verdict.not_in([Verdict.SKIPPED, Verdict.UNAVAILABLE, Verdict.CANCELLED])
+    samples = select(func.min(results.c.id)).where(results.c.run == run, had_a_runner)
+    query = select(results.c.backend, results.c.detail)
+    seen: dict[str, list[dict[str, str | None]]] = defaultdict(list)
+    for backend, detail in connection.execute(
+        query.where(results.c.id.in_(samples.group_by(results.c.backend, results.c.worker)))
+    ):
+        if detail["fingerprint"] not in (None, *seen[backend]):
+            seen[backend].append(detail["fingerprint"])
+    return seen
 
 
 def listed_failures(connection: Connection, run: Row[Any]) -> list[KnownFailure]:

@@ -1,16 +1,17 @@
 """Across time: the diff of two runs, and one case's past."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import takewhile
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, select
 
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.diff import Diff, History, Moment, VersionChange
 from lockstep_schemas.refusals import Conflict, Invalid, NotFound
 from lockstep_schemas.result import Verdict
 from lockstep_store.changes import baseline_for, changes_between, is_of_a_pull_request, is_on
+from lockstep_store.closing import fingerprints_of
 from lockstep_store.database import Store
 from lockstep_store.runs import labels_of, run_row
 from lockstep_store.tables import cases, results, runs
@@ -67,15 +68,8 @@ def diff(
 
 
 def _versions(connection: Connection, run: Row[Any]) -> dict[str, dict[str, str]]:
-    """Each field of each backend's fingerprints, from one result of each worker."""
-    has_a_runner = results.c.verdict.not_in(_NEVER_RAN)
-    samples = select(func.min(results.c.id)).where(results.c.run == run.number, has_a_runner)
-    samples = samples.group_by(results.c.backend, results.c.worker)
-    seen: dict[str, list[dict[str, str | None]]] = defaultdict(list)
-    for backend, detail in connection.execute(
-        select(results.c.backend, results.c.detail).where(results.c.id.in_(samples))
-    ):
-        seen[backend] += filter(None, [detail["fingerprint"]])
+    """Each field of each backend's fingerprints."""
+    seen = run.fingerprints or fingerprints_of(connection, run.number)
     return {
         backend: {what: " and ".join(sorted({each[what] or "none" for each in found})) for what in found[0]}
         for backend, found in seen.items()

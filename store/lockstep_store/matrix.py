@@ -18,6 +18,7 @@ _URGENCY = case(
     (results.c.verdict.in_(_FINE) & results.c.known.is_(None), 0),
     (results.c.verdict.in_(_NO_OPINION), 1),
     (results.c.known.is_not(None) & (results.c.verdict != Verdict.PASS), 2),
+    (results.c.verdict == Verdict.FAIL, 4),  # A wrong value is worse than a refusal.
     else_=3,
 )
 _CELL = ("id", "position", "backend", "verdict", "folded", "nondeterministic", "known", "outputs_digest")

@@ -90,6 +90,7 @@ runs = Table(
     Column("baseline", ForeignKey("runs.id")),
     Column("listed_failures", Text),  # The digest of a blob, which holds them as JSON.
     Column("counts", JSON(none_as_null=True)),  # By backend and verdict, once it is finished.
+    Column("fingerprints", JSON(none_as_null=True)),  # By backend, likewise.
     Column("worse", Integer),
     Column("known_failures", Integer, nullable=False, server_default="0"),
     Column("unexpected_passes", Integer, nullable=False, server_default="0"),

@@ -106,7 +106,7 @@ def test_a_run_fills_in_live_and_can_be_cancelled_and_rerun(page, service):
     run = service.client.submit([spinning("slow", timeout=3), failing("wrong"), spinning("endless")])
     page.goto(f"/runs/{run.id}")
     page.evaluate("window.sameDocument = true")
-    expect(page.locator(".matrix .cell")).to_have_text([re.compile("timeout"), re.compile("fail")])
+    expect(page.locator(".matrix .cell")).to_have_text([re.compile("fail"), re.compile("timeout")])
     assert page.evaluate("window.sameDocument")
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator("#state")).to_contain_text("cancelled")

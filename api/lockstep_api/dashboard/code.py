@@ -15,6 +15,8 @@ _TOKEN = re.compile(
     r"|(?P<type>\b(?:tensor|tuple)<[\w?<]*>+|\b(?:pred|token|(?:[sufc]|bf)\d\w*)\[[^\]]*\])"
     r"|(?P<op>\b(?:stablehlo|chlo|mhlo|sdy|check|func)\.[\w.]+|\b[a-z][\w-]*(?=\())"
 )
+_ADDRESS = re.compile(r"^ +[\da-f]+:  ")
+"""Of an instruction. One that is longer moves all that follow, and that is no difference."""
 _LONGEST_LINE = 400
 _MOST_CHARACTERS = 40_000
 """Of one text on a page. Coloured, it is several times that."""
@@ -54,7 +56,7 @@ def side_by_side(left: str, right: str) -> tuple[list[tuple[Line | None, Line | 
     is_whole, room = max(map(len, sides)) <= _MOST_COMPARED_LINES, _MOST_CHARACTERS
     a, b = (lines[:_MOST_COMPARED_LINES] for lines in sides)
     rows: list[tuple[Line | None, Line | None]] = []
-    for i, j, differs in _pairs(a, b):
+    for i, j, differs in _pairs(*([_ADDRESS.sub("", line) for line in lines] for lines in (a, b))):
         texts = ["" if at is None else lines[at][:_LONGEST_LINE] for at, lines in ((i, a), (j, b))]
         if (room := room - _cost(texts)) < 0:
             return rows, False

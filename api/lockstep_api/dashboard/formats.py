@@ -23,6 +23,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
+def _short(number: int) -> str:
+    """In four characters: `512`, `1.0k`, `33k`."""
+    thousands = (len(str(number)) - 1) // 3
+    scaled = number / 1000**thousands
+    return f"{scaled:.{int(scaled < 10)}f}{' kMGTPE'[thousands]}" if thousands else str(number)
+
+
 def _pull_request(labels: dict[str, str]) -> str | None:
     return next((labels[key] for key in PULL_REQUEST_LABELS if key in labels), None)
 
@@ -31,6 +38,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "ago": _ago,
     "duration": _duration,
     "n": "{:,}".format,
+    "short": _short,
     "g": lambda number: "" if number is None else f"{number:.3g}",
     "mark": lambda verdict: _MARKS.get(verdict, "!"),
     "gist": lambda message: message.partition("\n")[0][:160],

@@ -38,6 +38,7 @@ def diff_page(
     sides = {"backend": after_backend or before_backend or None, "against_backend": before_backend or None}
     diff = history.diff(store, after, against=before, **sides) if before and after else None
     changes = [each for each in diff.changes if kind in ("", each.kind)] if diff else []
+    changes.sort(key=lambda each: not each.worse)
     choices = {"before": (before, before_backend), "after": (after, after_backend)}
     paging = {"number": number, "size": _CHANGES_A_PAGE}
     return page(visit, "diff.html", offered=offered, choices=choices, diff=diff, changes=changes, kind=kind, **paging)

@@ -42,6 +42,7 @@ def upgrade() -> None:
         sa.Column("baseline", sa.Text(), nullable=True),
         sa.Column("listed_failures", sa.Text(), nullable=True),
         sa.Column("counts", sa.JSON(), nullable=True),
+        sa.Column("fingerprints", sa.JSON(), nullable=True),
         sa.Column("worse", sa.Integer(), nullable=True),
         sa.Column("known_failures", sa.Integer(), server_default="0", nullable=False),
         sa.Column("unexpected_passes", sa.Integer(), server_default="0", nullable=False),
