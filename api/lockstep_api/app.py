@@ -6,7 +6,19 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
-from lockstep_api import backends, callbacks, comparisons, dashboard, health, openapi, problems, reports, results, runs
+from lockstep_api import (
+    backends,
+    callbacks,
+    comparisons,
+    dashboard,
+    health,
+    metrics,
+    openapi,
+    problems,
+    reports,
+    results,
+    runs,
+)
 from lockstep_api.access import caller, insider
 from lockstep_api.context import Service
 from lockstep_schemas.limits import Limits
@@ -39,6 +51,7 @@ def create_app(
         v1.include_router(routes.router)
     v1.include_router(callbacks.router, dependencies=[Depends(insider)])
     app.include_router(v1)
+    app.include_router(metrics.router, dependencies=[Depends(caller), Depends(insider)], responses=openapi.PROBLEMS)
     dashboard.install(app)
     app.include_router(health.router)
     problems.install(app)

@@ -44,7 +44,9 @@ tokens = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("digest", Text, nullable=False, unique=True),
+    Column("scope", Text, nullable=False),
     Column("created_at", Moment, nullable=False),
+    Column("revoked_at", Moment),
 )
 
 backends = Table(

@@ -14,7 +14,9 @@ from lockstep_store.tables import tokens
 def create(store: Store, name: str) -> str:
     token = f"lockstep_{secrets.token_urlsafe(32)}"
     with store.write() as connection:
-        insert = upsert(connection, tokens).values(name=name, digest=digest(token.encode()), created_at=now())
+        insert = upsert(connection, tokens).values(
+            name=name, digest=digest(token.encode()), scope="admin", created_at=now()
+        )
         if connection.scalar(insert.on_conflict_do_nothing().returning(tokens.c.name)) is None:
             raise Conflict(f"there is already a token named {name!r}")
     return token

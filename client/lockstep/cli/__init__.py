@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, run, show
+from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, prune, run, show
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -26,6 +26,7 @@ app.add_typer(callbacks.app, name="callbacks")
 app.command()(operate.serve)
 app.command()(operate.worker)
 app.command()(operate.migrate)
+app.command()(prune.prune)
 app.add_typer(operate.token, name="token")
 
 

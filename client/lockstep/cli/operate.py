@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lockstep.cli import hosting
+from lockstep.cli import hosting, logs
 from lockstep.cli.settings import Settings
 from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.limits import Limits
@@ -50,6 +50,7 @@ def serve(
     from lockstep_api import create_app
     from lockstep_api.access import needs_tokens
     from lockstep_workers.delivery import delivering
+    from lockstep_workers.retention import pruning
     from lockstep_workers.sweeper import sweeping
 
     _become_a_service()
@@ -63,6 +64,7 @@ def serve(
         _workers(store, broker, backend, limits) as wake,
         sweeping(store, wake, settings.unserved_seconds),
         delivering(store, settings.public_url),
+        pruning(store),
     ):
         address, port = listener.getsockname()[:2]
         guarded = needs_tokens(store, address)
@@ -195,6 +197,4 @@ def _workers(
 def _become_a_service() -> None:
     # uvicorn and Celery handle this only while they run. Before and after, the default would skip signing off.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("lockstep", "lockstep_api", "lockstep_workers"):
-        logging.getLogger(name).setLevel(logging.INFO)
+    logs.configure()

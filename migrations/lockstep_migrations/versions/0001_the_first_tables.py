@@ -62,7 +62,9 @@ def upgrade() -> None:
         "tokens",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
         sa.Column("created_at", MOMENT, nullable=False),
+        sa.Column("revoked_at", MOMENT, nullable=True),
         sa.PrimaryKeyConstraint("name"),
         sa.UniqueConstraint("digest"),
     )

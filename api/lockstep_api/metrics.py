@@ -1,0 +1,5 @@
+"""Routes: metrics for Prometheus."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["health"])

@@ -1,0 +1,5 @@
+"""`lockstep prune`."""
+
+
+def prune() -> None:
+    """Delete old runs."""
