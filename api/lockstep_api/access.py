@@ -7,11 +7,13 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from lockstep_api.context import Context, Service
+from lockstep_schemas.token import Scope, Token
 from lockstep_store import tokens
 from lockstep_store.database import Store
 
 _bearer = HTTPBearer(auto_error=False, description="From `lockstep token create NAME`.")
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+_READS = ("GET", "HEAD")
 TOKEN_COOKIE = "lockstep_token"
 
 
@@ -32,7 +34,7 @@ def caller(request: Request, service: Context, credentials: _Credentials) -> str
 
     The dashboard's cookie serves only to read, so a page of another site can change nothing with it.
     """
-    reads = request.method in ("GET", "HEAD")
+    reads = request.method in _READS
     token = credentials.credentials if credentials else request.cookies.get(TOKEN_COOKIE) if reads else None
     return admitted(request, service, token, is_public=reads and service.public_read and not credentials)
 
@@ -43,13 +45,34 @@ def insider(service: Context, name: Annotated[str | None, Depends(caller)]) -> N
         raise _unauthorized("this server needs a bearer token")
 
 
+def administrator(request: Request, _: Annotated[str | None, Depends(caller)]) -> None:
+    _require(request.state.scope, Scope.ADMIN)
+
+
 def admitted(request: Request, service: Service, token: str | None, *, is_public: bool = False) -> str | None:
+    """Any request but a GET needs the scope `submit`, so a new route cannot forget to ask for it."""
+    request.state.scope = Scope.ADMIN
     if not service.require_token:
         _refuse_other_sites(request)
         return None
-    if (name := tokens.holder(service.store, token) if token else None) or is_public:
-        return name
-    raise _unauthorized("this server knows no such token" if token else "this server needs a bearer token")
+    held = recognized(request, service, token)
+    if held is None and not is_public:
+        raise _unauthorized("this server knows no such token" if token else "this server needs a bearer token")
+    request.state.scope = held.scope if held else Scope.READ
+    _require(request.state.scope, Scope.READ if request.method in _READS else Scope.SUBMIT)
+    return held.name if held else None
+
+
+def recognized(request: Request, service: Service, token: str | None) -> Token | None:
+    """Counts the request against the token, or else against its address, so that strangers use up no token's share."""
+    held = tokens.holder(service.store, token) if token else None
+    service.throttle.count(f"token {held.name}" if held else f"address {request.client and request.client.host}")
+    return held
+
+
+def _require(held: Scope, needed: Scope) -> None:
+    if not held.includes(needed):
+        raise HTTPException(403, f"this needs a token with the scope {needed}, and this one has {held}")
 
 
 def _unauthorized(detail: str) -> HTTPException:

@@ -21,6 +21,7 @@ from lockstep_api import (
 )
 from lockstep_api.access import caller, insider
 from lockstep_api.context import Service
+from lockstep_api.throttle import SmallBodies, Throttle
 from lockstep_schemas.limits import Limits
 from lockstep_store.database import Store
 
@@ -43,9 +44,11 @@ def create_app(
         swagger_ui_parameters={"validatorUrl": None},  # Or the page asks a public validator for a badge.
         generate_unique_id_function=lambda route: route.name,
     )
+    limits = limits or Limits.read()
     app.state.service = Service(
-        store, wake, limits or Limits.read(), require_token, public_url.rstrip("/"), public_read
+        store, wake, limits, require_token, public_url.rstrip("/"), public_read, Throttle(limits)
     )
+    app.add_middleware(SmallBodies)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)
     for routes in (runs, results, comparisons, reports, backends):
         v1.include_router(routes.router)

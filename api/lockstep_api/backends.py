@@ -1,7 +1,8 @@
 """Routes: list and retire backends."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 
+from lockstep_api.access import administrator
 from lockstep_api.context import Context
 from lockstep_schemas.backend import BackendList
 from lockstep_schemas.model import BackendName
@@ -16,7 +17,7 @@ def list_backends(service: Context) -> BackendList:
     return BackendList(items=fleet.list_backends(service.store))
 
 
-@router.delete("/{name}", status_code=204)
+@router.delete("/{name}", status_code=204, dependencies=[Depends(administrator)])
 def retire_backend(name: BackendName, service: Context) -> None:
     """Retires a backend that has no live worker. Its waiting jobs end as `unavailable`, and its results stay."""
     fleet.retire(service.store, name)

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
 from starlette.concurrency import run_in_threadpool
 
-from lockstep_api.access import Caller
+from lockstep_api.access import Caller, administrator
 from lockstep_api.context import Context
 from lockstep_schemas import destinations
 from lockstep_schemas.events import (
@@ -68,7 +68,7 @@ def list_subscriptions(
     return subscriptions.list_subscriptions(service.store, suite=suite, cursor=cursor, limit=limit)
 
 
-@router.delete("/subscriptions/{subscription_id}", status_code=204)
+@router.delete("/subscriptions/{subscription_id}", status_code=204, dependencies=[Depends(administrator)])
 def unsubscribe(subscription_id: Name, service: Context) -> None:
     """Deletes a subscription, and cancels its pending deliveries. Its log stays."""
     subscriptions.unsubscribe(service.store, subscription_id)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from lockstep_api.throttle import Throttle
 from lockstep_schemas.limits import Limits
 from lockstep_store.database import Store
 
@@ -20,6 +21,7 @@ class Service:
     public_url: str
     public_read: bool
     """Whether runs and results may be read with no token."""
+    throttle: Throttle
 
 
 async def _service(request: Request) -> Service:

@@ -215,7 +215,9 @@ def set_up(
     name = name.lower()
     setup = built_in(name) or (Setup(name, "", target=target) if plugin else None)
     if setup is None:
-        raise Invalid(f"there is no built-in backend {name!r}; there are {', '.join(BUILT_INS)}, and --plugin adds one")
+        raise Invalid(
+            f"there is no built-in backend {name!r}; there are {', '.join(BUILT_INS)}; --plugin or NAME=ENV adds one"
+        )
     if target and setup.executes:
         raise Invalid(f"--target is for a backend that only compiles, and {name} executes")
     if target not in (None, setup.target) and name not in BUILT_INS and built_in(name):

@@ -14,7 +14,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from lockstep_engine import host, xla
+from lockstep_engine import host, isolation, xla
 from lockstep_engine.backends import Setup, set_up
 from lockstep_engine.judge import judge
 from lockstep_engine.protocol import Job, Reply, receive, send
@@ -61,6 +61,7 @@ def fingerprint(backend: Setup, device: xla.Device) -> Fingerprint:
         driver=", ".join(str(each) for each in drivers if each),
         flags=" ".join(value if name == "XLA_FLAGS" else f"{name}={value}" for name, value in flags.items()),
         plugin_digest=plugin_digest,
+        confinement=isolation.confinement(),
     )
 
 

@@ -16,7 +16,7 @@ def claimed_platform(name: str) -> str | None:
 
 
 class Fingerprint(Reported):
-    """All that is known to decide which bits a worker computes."""
+    """All that is known to decide which bits a worker computes, and how its runner is confined."""
 
     platform: str
     device: str
@@ -29,6 +29,13 @@ class Fingerprint(Reported):
     """`XLA_FLAGS`, and the like, as the runner saw them."""
     plugin_digest: str | None = None
     """SHA-256 of the PJRT plugin. The CPU has none: it is part of jaxlib."""
+    confinement: str = "none"
+    """What its runner is kept from: `no network`, `no writing` outside its scratch folder, both or `none`."""
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        """All but the confinement, which decides no bits."""
+        return self.model_dump(exclude={"confinement"})
 
 
 class Worker(Reported):

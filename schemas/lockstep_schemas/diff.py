@@ -75,6 +75,8 @@ class Diff(Reported):
     after: str
     backends: list[tuple[str, str]]
     """Those that were compared, each before and after."""
+    uncompared: list[str] = []
+    """The backends that only one of the runs has. Nothing shows whether those got worse."""
     counts: dict[Kind, int]
     worse: int
     versions: list[VersionChange]
@@ -99,6 +101,9 @@ class History(Reported):
     items: list[Moment]
     """The newest first."""
     first_bad: Moment | None
-    """If it no longer passes, the first run in which it did not. Pull requests and jobs that never ran do not count."""
+    """If it no longer passes, the first run in which it did not, on the branch of its latest run.
+
+    Pull requests, reruns and jobs that never ran do not count.
+    """
     last_good: Moment | None
     """The pass before that."""

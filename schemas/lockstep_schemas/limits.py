@@ -14,6 +14,7 @@ class Limits(FromEnvironment, env_prefix="LOCKSTEP_MAX_"):
     cases: int = Field(50_000, gt=0)
     job_seconds: float = Field(60, gt=0, allow_inf_nan=False)
     job_bytes: ByteSize = ByteSize(8 * 2**30)
+    requests_a_minute: int = Field(12_000, gt=0)
     kept_bytes: ByteSize = ByteSize(64 * 2**20)
 
     def name(self, limit: str) -> str:

@@ -45,6 +45,7 @@ def markdown(run: Run, results: Sequence[ResultSummary], diff: Diff | None, publ
         _counts(run),
     ]
     if diff:
+        blocks += _section("backends that only one run has, and that were not compared", diff.uncompared, _code)
         blocks += _section("version changes", diff.versions, _version)
     for topic in filter(by_topic.__contains__, Topic):
         # Jobs that never ran come by the thousand, and would crowd out the failures.

@@ -11,7 +11,9 @@ from lockstep_schemas.run import BRANCH, PULL_REQUEST_LABELS
 from lockstep_store.tables import cases, labels, results, runs
 
 is_of_a_pull_request = exists().where(labels.c.run == runs.c.number, labels.c.key.in_(PULL_REQUEST_LABELS))
-could_be_a_baseline = runs.c.conclusion.in_(["success", "failure"]) & ~runs.c.partial & ~is_of_a_pull_request
+is_of_the_branch = ~is_of_a_pull_request & runs.c.rerun_of.is_(None)
+"""Whether a run tells how its branch stands. A rerun may be of any earlier commit."""
+could_be_a_baseline = runs.c.conclusion.in_(["success", "failure"]) & ~runs.c.partial & is_of_the_branch
 _CANDIDATES = 200
 _FAILURES = [verdict for verdict in Verdict if verdict.fails_the_run]
 _SIDE = ("id", "backend", "verdict", "message", "known", "outputs_digest")

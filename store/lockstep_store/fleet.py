@@ -98,7 +98,7 @@ def list_backends(store: Store) -> list[Backend]:
                     name=name,
                     platform=platform,
                     workers=pool,
-                    mixed=len({worker.fingerprint for worker in pool}) > 1,
+                    mixed=len({str(worker.fingerprint.versions) for worker in pool}) > 1,
                     queued=counts.get((name, False), 0),
                     running=counts.get((name, True), 0),
                 )

@@ -10,13 +10,14 @@ from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.diff import Diff, History, Moment, VersionChange
 from lockstep_schemas.refusals import Conflict, Invalid, NotFound
 from lockstep_schemas.result import Verdict
-from lockstep_store.changes import baseline_for, changes_between, is_of_a_pull_request, is_on
+from lockstep_schemas.run import BRANCH
+from lockstep_store.changes import baseline_for, changes_between, is_of_the_branch, is_on
 from lockstep_store.closing import fingerprints_of
 from lockstep_store.database import Store
 from lockstep_store.runs import labels_of, run_row
-from lockstep_store.tables import cases, results, runs
+from lockstep_store.tables import cases, labels, results, runs
 
-_NEVER_RAN = (Verdict.SKIPPED, Verdict.UNAVAILABLE, Verdict.CANCELLED)
+_NEVER_RAN = (Verdict.UNAVAILABLE, Verdict.CANCELLED)
 
 
 def diff(
@@ -58,18 +59,29 @@ def diff(
     versions = [
         VersionChange(backend=now, what=what, before=old[was][what], after=new[now][what])
         for was, now in pairs
-        for what in Fingerprint.model_fields
-        if was in old and now in new and old[was][what] != new[now][what]
+        if was in old and now in new
+        for what in new[now]
+        if old[was][what] != new[now][what]
     ]
+    compared = {name for pair in pairs for name in pair if name in before.backends and name in after.backends}
+    alone = [] if backend or pairs[0][0] != pairs[0][1] else sorted({*before.backends, *after.backends} - compared)
     counts, worse = Counter(each.kind for each in changes), sum(each.worse for each in changes)
     return Diff(
-        before=before.id, after=after.id, backends=pairs, counts=counts, worse=worse, versions=versions, changes=changes
+        before=before.id,
+        after=after.id,
+        backends=pairs,
+        uncompared=alone,
+        counts=counts,
+        worse=worse,
+        versions=versions,
+        changes=changes,
     )
 
 
 def _versions(connection: Connection, run: Row[Any]) -> dict[str, dict[str, str]]:
     """Each field of each backend's fingerprints."""
-    seen = run.fingerprints or fingerprints_of(connection, run.number)
+    stored = run.fingerprints or fingerprints_of(connection, run.number)
+    seen = {backend: [Fingerprint.model_validate(each).versions for each in found] for backend, found in stored.items()}
     return {
         backend: {what: " and ".join(sorted({each[what] or "none" for each in found})) for what in found[0]}
         for backend, found in seen.items()
@@ -79,13 +91,15 @@ def _versions(connection: Connection, run: Row[Any]) -> dict[str, dict[str, str]
 
 def history(store: Store, suite: str, case: str, backend: str, branch: str | None = None, limit: int = 100) -> History:
     """`first_bad` may be older than the `limit` items."""
-    query = select(results.c.id, results.c.verdict, is_of_a_pull_request.label("is_proposed"))
+    its_branch = select(labels.c.value).where(labels.c.run == runs.c.number, labels.c.key == BRANCH).scalar_subquery()
+    query = select(results.c.id, results.c.verdict, is_of_the_branch.label("counts"), its_branch.label("branch"))
     query = query.select_from(results.join(cases).join(runs)).order_by(runs.c.number.desc())
     query = query.where(runs.c.suite == suite, cases.c.name == case, results.c.backend == backend)
     query = query.where(is_on(branch)) if branch else query
     with store.read() as connection:
         rows = connection.execute(query).all()
-        counted = [row for row in rows if not row.is_proposed and row.verdict not in _NEVER_RAN[1:]]
+        counted = [row for row in rows if row.counts and row.verdict not in _NEVER_RAN]
+        counted = [row for row in counted if row.branch == counted[0].branch]
         bad = list(takewhile(lambda row: row.verdict != Verdict.PASS, counted))
         good = counted[len(bad) : len(bad) + 1] if bad else []
         if not good:  # It never passed, so only a failure is bad.

@@ -16,7 +16,7 @@ _FAILURES = [verdict for verdict in Verdict if verdict.fails_the_run]
 
 
 def again(store: Store, run_id: str, *, failures_only: bool) -> tuple[RunRequest, Origin]:
-    """It keeps the suite, the labels, the baseline's branch and the known failures, and not the callback."""
+    """It keeps the suite, the labels, the baseline and the known failures, and not the callback."""
     with store.read() as connection:
         run = run_row(connection, run_id)
         if run.uploaded:

@@ -59,7 +59,7 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
             partial=request.partial,
             rerun_of=origin.rerun_of,
             baseline_branch=request.baseline,
-            baseline=request.baseline and baseline_for(connection, request.suite, request.baseline, request.backends),
+            baseline=_baseline(connection, request, origin),
             listed_failures=digest(listed) if request.known_failures else None,
             idempotency_key=key,
             request_digest=request_digest,
@@ -107,6 +107,12 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
             }
             _enqueue(connection, run, chosen, backend, platform, queue)
     return run_id
+
+
+def _baseline(connection: Connection, request: RunRequest, origin: Origin) -> str | None:
+    if origin.rerun_of:  # The branch's latest run may be the very one that is repeated.
+        return connection.execute(select(runs.c.baseline).where(runs.c.id == origin.rerun_of)).one().baseline or None
+    return request.baseline and baseline_for(connection, request.suite, request.baseline, request.backends)
 
 
 def _platforms_of(connection: Connection, backends: list[str], field: str) -> dict[str, str]:

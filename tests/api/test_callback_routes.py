@@ -16,7 +16,7 @@ def api(store, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_CALLBACK_ALLOW", "127.0.0.1")
     enlist(store)
     return TestClient(
-        create_app(store, lambda: None), headers={"Authorization": f"Bearer {tokens.create(store, 'ci')}"}
+        create_app(store, lambda: None), headers={"Authorization": f"Bearer {tokens.create(store, 'ci', 'admin')}"}
     )
 
 

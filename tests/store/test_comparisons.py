@@ -166,3 +166,29 @@ def test_an_upload_cannot_stand_in_for_another_platform_or_for_workers(store):
     enlist(store, "rocm", "rocm")
     with pytest.raises(Conflict, match="only from workers"):
         uploads.upload(store, submit(store, 1, ["rocm"]), sent(), None)
+
+
+def test_a_rerun_keeps_its_baseline_and_never_becomes_one(store, finished):
+    good = finished({"a": "pass"})
+    bad = finished({"a": "fail"}, baseline="main")
+    fixed = finished({"a": "pass"})
+    request, origin = reruns.again(store, bad.id, failures_only=False)
+    again = submission.submit(store, request, Limits(), origin)
+    leases.finish(store, leases.claim(store, "cpu"), enlist(store), Outcome(verdict="fail"))
+    assert (runs.get_run(store, again).baseline.run, runs.get_run(store, again).conclusion) == (good.id, "failure")
+    assert history.history(store, "default", "a", "cpu").first_bad is None
+    assert finished({"a": "fail"}, branch="topic", baseline="main").baseline.run == fixed.id
+
+
+def test_a_history_blames_a_run_of_the_same_branch(store, finished):
+    finished({"a": "pass"})
+    culprit = finished({"a": "fail"})
+    finished({"a": "pass"}, branch="topic")
+    finished({"a": "fail"})
+    assert history.history(store, "default", "a", "cpu").first_bad.run == culprit.id
+
+
+def test_a_diff_names_the_backends_that_it_could_not_compare(store, finished):
+    before = finished({"a": "pass"})
+    enlist(store, "cuda", "cuda")
+    assert history.diff(store, submit(store, 1, ["cpu", "cuda"]), against=before.id).uncompared == ["cuda"]

@@ -1,4 +1,8 @@
+import json
+import os
 import signal
+import socket
+import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -7,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from lockstep_engine import isolation
 from lockstep_engine.backends import BUILT_INS
 from lockstep_engine.protocol import Job
 from lockstep_schemas.case import Case
@@ -156,3 +161,46 @@ def test_each_backend_judges_on_its_own_hardware(name):
         outcomes = [run(supervisor, case, backend=name) for case in (passing(), failing())]
     assert [each.verdict for each in outcomes] == ["pass", "fail"]
     assert outcomes[0].fingerprint.platform == BUILT_INS[name].platform
+
+
+ESCAPES = """
+import json, os, socket, sys, tempfile
+from lockstep_engine import isolation
+
+def works(action):
+    try:
+        action()
+    except OSError:
+        return False
+    return True
+
+print(json.dumps({
+    "said": isolation.confinement(),
+    "inside": works(lambda: open(tempfile.gettempdir() + "/a", "w")),
+    "outside": works(lambda: open(sys.argv[1], "w")),
+    "network": works(lambda: socket.create_connection(("127.0.0.1", int(sys.argv[2])))),
+    "environment": works(lambda: open(f"/proc/{os.getppid()}/environ").read()),
+}))
+"""
+
+
+@pytest.mark.parametrize("is_confined", [True, False])
+def test_what_a_runner_says_of_its_confinement_is_true(tmp_path, is_confined):
+    (scratch := tmp_path / "scratch").mkdir()
+    prefix = isolation.command("not if possible", scratch) if is_confined else isolation.command("kept", None)
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        command = [*prefix, sys.executable, "-c", ESCAPES, tmp_path / "outside", str(ours.getsockname()[1])]
+        found = json.loads(subprocess.check_output(command, env=os.environ | {"TMPDIR": str(scratch)}))
+    assert found["inside"]
+    assert found["outside"] == ("no writing" not in found["said"])
+    assert found["network"] == ("no network" not in found["said"])
+    assert not (found["environment"] and "no writing" in found["said"])
+    assert ("no network" in found["said"]) == (is_confined and isolation.obstacle() is None)
+
+
+@pytest.mark.skipif(isolation.obstacle() is not None, reason="this kernel gives no network namespace")
+def test_a_worker_confines_its_runners_unless_it_is_told_not_to(supervisor, monkeypatch):
+    assert "no network" in supervisor.ready().confinement
+    supervisor.close()
+    monkeypatch.setenv("LOCKSTEP_RUNNER_CONFINE", "false")
+    assert supervisor.ready().confinement == "none"

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from lockstep_engine import isolation, protocol
 from lockstep_engine.backends import Setup
+from lockstep_schemas.settings import FromEnvironment
 from lockstep_workers import other_python
 
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH")
@@ -37,6 +38,10 @@ _STALL_SECONDS = 30
 _STDERR_KEPT = 16_000
 
 
+class _Confinement(FromEnvironment, env_prefix="LOCKSTEP_RUNNER_"):
+    confine: bool = True
+
+
 class Died(Exception):
     """The process is gone, or no longer makes sense."""
 
@@ -46,6 +51,13 @@ def runner_environment(backend: Setup, devices: Sequence[int], own: Mapping[str,
     named = (*_INHERITED, *own.get("LOCKSTEP_RUNNER_VARIABLES", "").replace(",", " ").split())
     inherited = {name: value for name, value in own.items() if name in named or name.startswith(_INHERITED_PREFIXES)}
     return inherited | backend.environment(devices, inherited)
+
+
+def _confining(backend: Setup, devices: Sequence[int], scratch: Path) -> list[str]:
+    # libtpu needs the metadata address and a lock in /tmp to drive a chip, and several GPUs meet over sockets.
+    is_free = not _Confinement.read().confine or (backend.platform == "tpu" and backend.executes)
+    network: isolation.Network = "kept" if is_free or len(devices) > 1 else "not if possible"
+    return isolation.command("never" if backend.needs_isolation else network, None if is_free else scratch)
 
 
 class RunnerProcess:
@@ -66,7 +78,7 @@ class RunnerProcess:
         self._channel.settimeout(_STALL_SECONDS)
         with theirs:
             self._process = subprocess.Popen(
-                [*(isolation.PREFIX if backend.needs_isolation else ()), *command, str(theirs.fileno())],
+                [*_confining(backend, devices, scratch), *command, str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # Nothing is written: the runner dies when it closes.

@@ -13,6 +13,7 @@ from starlette.datastructures import FormData
 from lockstep_api.access import TOKEN_COOKIE, Caller, admitted
 from lockstep_api.bodies import read_form
 from lockstep_api.context import Context, Service
+from lockstep_schemas.token import Scope
 
 NONCE_COOKIE = "lockstep_nonce"
 PROOF_FIELD = "csrf"
@@ -28,6 +29,10 @@ class Visit:
     @property
     def is_insider(self) -> bool:
         return self.name is not None or not self.service.require_token
+
+    @property
+    def may_submit(self) -> bool:
+        return bool(getattr(self.request.state, "scope", Scope.READ).includes(Scope.SUBMIT))
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,15 @@ import re
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from lockstep_api.access import TOKEN_COOKIE
+from lockstep_api.access import TOKEN_COOKIE, recognized
 from lockstep_api.context import Context
 from lockstep_api.dashboard.rendering import page, page_router, see, set_cookie
-from lockstep_api.dashboard.session import Posting, Visit, check_proof
-from lockstep_schemas.refusals import TooLarge
-from lockstep_store import tokens
+from lockstep_api.dashboard.session import Visit, check_proof
 
 router = page_router()
 
 _OURS = re.compile(r"/(?![/\\])[!-~]*")
 """A path of this site. A browser takes `//` and `/\\` for the start of another's name."""
-_LONGEST_FORM = 10_000
 
 
 @router.get("/sign-in")
@@ -28,13 +25,11 @@ def sign_in_page(request: Request, service: Context, next: str = "/") -> Respons
 
 @router.post("/sign-in")
 async def sign_in(request: Request, service: Context) -> Response:
-    if not 0 < int(request.headers.get("content-length", 0)) <= _LONGEST_FORM:
-        raise TooLarge("this form takes a token, and nothing else")
     visit = Visit(request, service, None)
     async with request.form() as form:
         check_proof(request, form)
         token, wanted = str(form.get("token", "")).strip(), str(form.get("next", ""))
-    if not token.isascii() or await run_in_threadpool(tokens.holder, service.store, token) is None:
+    if not token.isascii() or await run_in_threadpool(recognized, request, service, token) is None:
         return page(visit, "sign_in.html", next=wanted, is_wrong=True)
     response = see(wanted if _OURS.fullmatch(wanted) else "/")
     set_cookie(visit, response, TOKEN_COOKIE, token)
@@ -42,7 +37,9 @@ async def sign_in(request: Request, service: Context) -> Response:
 
 
 @router.post("/sign-out")
-def sign_out(post: Posting) -> Response:
+async def sign_out(request: Request, service: Context) -> Response:
+    async with request.form() as form:
+        check_proof(request, form)
     response = see("/")
-    set_cookie(post, response, TOKEN_COOKIE, "")
+    set_cookie(Visit(request, service, None), response, TOKEN_COOKIE, "")
     return response

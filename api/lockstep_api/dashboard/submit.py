@@ -24,7 +24,9 @@ _CASE_KEY = re.compile(r'^[ {-]*"?module(_file|_base64)?"? *:', re.MULTILINE)
 
 @router.get("/submit")
 def submit_page(visit: Reading) -> Response:
-    return _form(visit, FormData()) if visit.is_insider else see("/sign-in?next=/submit")
+    if not visit.is_insider:
+        return see("/sign-in?next=/submit")
+    return _form(visit, FormData(), None if visit.may_submit else "Your token may only read.")
 
 
 @router.post("/submit")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, prune, run, show
+from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, prune, run, show, tokens
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -27,7 +27,7 @@ app.command()(operate.serve)
 app.command()(operate.worker)
 app.command()(operate.migrate)
 app.command()(prune.prune)
-app.add_typer(operate.token, name="token")
+app.add_typer(tokens.app, name="token")
 
 
 def _print_version(asked: bool) -> None:

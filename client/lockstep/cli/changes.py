@@ -18,6 +18,8 @@ def print_diff(console: Console, diff: Diff, *, every_row: bool) -> None:
     runs = f"in {diff.after}" if diff.before == diff.after else f"from {diff.before} to {diff.after}"
     counts = ", ".join(f"{count:,} {kind}" for kind, count in diff.counts.items()) or "nothing changed"
     console.print(f"{', '.join([*sides, runs])}: {counts}", soft_wrap=True)
+    if diff.uncompared:
+        console.print(f"  not compared, since only one run has them: {', '.join(diff.uncompared)}", style="yellow")
     for version in diff.versions:
         console.print(
             printable(f"  {version.backend}: {version.what} {version.before} -> {version.after}"), soft_wrap=True

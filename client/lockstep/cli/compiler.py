@@ -55,7 +55,7 @@ def text_of(source: Source, result: Result, stage: str, server: str | None, how:
     seen = source.case(result.id).on(result.backend, result.fingerprint.platform)
     text, again = _compiled(Case(**dict(seen), name=result.case), result.backend, name, server, how)
     print(f"result {result.id} did not keep {name}, so {again.run} compiled it again", file=sys.stderr)
-    if again.fingerprint and again.fingerprint != result.fingerprint:
+    if again.fingerprint and again.fingerprint.versions != result.fingerprint.versions:
         was, now = described(result.fingerprint), described(again.fingerprint)
         print(printable(f"this may not be what the result had: it is from {now}, and that from {was}"), file=sys.stderr)
     return text

@@ -56,6 +56,7 @@ def _test(backend: str, devices: tuple[int, ...], how: hosting.Hosting) -> bool:
         try:
             fingerprint = supervisor.ready()
             console.print(printable(f"{pinning.name}, of platform {fingerprint.platform}: {described(fingerprint)}"))
+            console.print(f"its runner's confinement: {fingerprint.confinement}")
             for trial in self_test(pinning, supervisor, Limits.read()):
                 mark = Text("ok   ", "green") if trial.is_right else Text("WRONG", "red")
                 said = "" if trial.is_right else f": {trial.outcome.message}"

@@ -58,6 +58,8 @@ class Hosting:
         from lockstep_engine.backends import kind_of, set_up
 
         name, environment = name_of(backend), backend.partition("=")[2]
+        if backend.endswith("="):
+            raise Invalid(f"{backend} names no environment")
         kind = kind_of(name) if environment and not self.plugin else name
         options = dict(map(_typed, self.plugin_options or ()))
         setup = set_up(kind, self.target, str(self.plugin or ""), options, self.custom_calls or ())
@@ -68,6 +70,9 @@ class Hosting:
         from lockstep_engine.backends import built_in, kind_of
 
         typed = {name_of(each): each for each in self.backends or ()}
+        for each in self.backends or ():
+            if "=" in each + typed[name_of(each)] and each != typed[name_of(each)]:
+                raise Invalid(f"two backends are named {name_of(each)}; give the other environment a name of its own")
         backends = [typed.get(name, name) for name in backends]
         meant = [name for name in dict.fromkeys(backends) if name not in REFERENCES]
         if self.plugin or self.target:

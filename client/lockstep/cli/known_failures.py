@@ -55,7 +55,11 @@ def rewrite(path: Path, listed: Sequence[KnownFailure], run: Run, results: Seque
         if each.verdict.fails_the_run and not after.reason(each.case, each.backend, each.verdict)
     ]
     _write(path, listed, contradicted, sorted(added, key=lambda each: (each.case, each.backend)))
-    return f"{path}: {len(added):,} added, {len(listed) - len(kept):,} removed, {len(kept):,} kept"
+    wide = [
+        f"{each.case} on {each.backend}" for each in listed if each in contradicted and "*" in each.case + each.backend
+    ]
+    warning = f"; these may have covered results that this run lacks: {', '.join(wide[:10])}" if wide else ""
+    return f"{path}: {len(added):,} added, {len(listed) - len(kept):,} removed, {len(kept):,} kept{warning}"
 
 
 def _write(path: Path, listed: Sequence[KnownFailure], dropped: set[KnownFailure], added: list[KnownFailure]) -> None:
@@ -63,11 +67,14 @@ def _write(path: Path, listed: Sequence[KnownFailure], dropped: set[KnownFailure
     yaml = YAML()
     yaml.width = 4096
     try:
-        document = yaml.load(text_of(str(path), path.read_bytes())) if listed else []
+        path.parent.mkdir(parents=True, exist_ok=True)
+        before = text_of(str(path), path.read_bytes()) if path.exists() else ""
+        document = yaml.load(before) if listed else []
+        heading = "" if listed else "".join(f"{line}\n" for line in before.splitlines() if line.startswith("#"))
         for index in reversed([index for index, each in enumerate(listed) if each in dropped]):
             del document[index]
         document.extend(each.model_dump() for each in added)
         yaml.dump(document or [], text := io.StringIO())
-        path.write_text(text.getvalue(), encoding="utf-8")
+        path.write_text(heading + text.getvalue(), encoding="utf-8")
     except OSError as error:
         raise Invalid(f"{path}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""The operator's commands: `serve`, `worker`, `migrate` and `token`."""
+"""The operator's commands: `serve`, `worker` and `migrate`."""
 
 import logging
 import re
@@ -15,14 +15,13 @@ from lockstep.cli import hosting, logs
 from lockstep.cli.settings import Settings
 from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.limits import Limits
-from lockstep_schemas.model import BackendName, Name
+from lockstep_schemas.model import BackendName
 from lockstep_schemas.refusals import Conflict, Invalid, checked
 
 if TYPE_CHECKING:
     from lockstep_store.database import Store
 
 log = logging.getLogger("lockstep")
-token = typer.Typer(no_args_is_help=True, help="Make bearer tokens.")
 Devices = Annotated[str | None, typer.Option(metavar="0,1", help="The accelerators to use. By default, the first.")]
 
 
@@ -142,17 +141,6 @@ def migrate() -> None:
     with closing(Store.on_postgresql(settings.database_url) if settings.database_url else settings.store()) as store:
         lockstep_migrations.migrate(store)
         print(f"the database is at schema version {store.schema_version()}")
-
-
-@token.command()
-def create(
-    name: Annotated[str, typer.Argument(help="Whose it is. Runs record it as their submitter.")],
-) -> None:
-    """Print a new token. Only its digest is stored, so this is the one time that it is shown."""
-    from lockstep_store import tokens
-
-    with closing(Settings.read().store()) as store:
-        print(tokens.create(store, checked(Name, name, "NAME")))
 
 
 def indices(devices: str | None) -> tuple[int, ...]:

@@ -67,6 +67,9 @@ def run(
     baseline: Annotated[
         str | None, _filing(metavar="BRANCH", help="Fail only on what got worse since the suite's latest run there.")
     ] = None,
+    is_partial: Annotated[
+        bool, _filing("--partial", help="These are only some of the suite's cases: no baseline.")
+    ] = False,
     known: Annotated[
         Path | None, _filing("--known-failures", metavar="FILE", help="These do not fail the run.")
     ] = None,
@@ -107,7 +110,7 @@ def run(
             "labels": parse_labels(label or []) | {key: value for key, value in named.items() if value},
             "baseline": baseline or None,
             "known_failures": known_failures.read(known, may_be_new=update) if known else [],
-            "partial": len(cases) < len(found),
+            "partial": is_partial or len(cases) < len(found),
             "callback": callback and {"url": callback, "secret": os.environ.get("LOCKSTEP_CALLBACK_SECRET") or None},
             "deadline": deadline,
         }
@@ -151,6 +154,8 @@ def rerun(
     with interruptions() as interrupted, _again(run_id, failures, server, how) as (source, new_id):
         finished = watch(source, new_id, interrupted)
         outputs.Outputs(as_json, every_row, junit, markdown, server).give(source, finished)
+        for each in source.diff(new_id, against=run_id).versions:
+            _note(f"the build has changed: on {each.backend}, {each.what} was {each.before}, and is {each.after}")
     raise typer.Exit(0 if finished.conclusion == "success" else 1)
 
 
