@@ -38,7 +38,7 @@ class Throttle:
 
 
 class SmallBodies:
-    """FastAPI reads a declared body whole, before it asks who sent it."""
+    """FastAPI would read a declared body, or a form, whatever its size."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -9,6 +9,8 @@ from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.model import Reported
 from lockstep_schemas.result import Verdict
 
+_NEVER_RAN = (Verdict.UNAVAILABLE, Verdict.CANCELLED)
+
 
 class Kind(StrEnum):
     REGRESSED = "regressed"
@@ -48,13 +50,15 @@ class Change(Reported):
 
 def kind_of(before: Verdict | None, after: Verdict | None, *, same_bits: bool) -> Kind | None:
     """None if nothing has changed, and nothing is wrong."""
-    if before is None or after is None:
-        return Kind.ADDED if before is None else Kind.REMOVED
+    if after is None:
+        return Kind.REMOVED
+    if before is None or (before in _NEVER_RAN and after not in _NEVER_RAN):
+        return Kind.ADDED
     if before == after:
         drifted = after == Verdict.PASS and not same_bits
         return Kind.STILL_FAILING if after.fails_the_run else Kind.DRIFTED if drifted else None
     # A case that never ran may hide anything, whatever it did before.
-    if before == Verdict.PASS or after in (Verdict.UNAVAILABLE, Verdict.CANCELLED):
+    if before == Verdict.PASS or after in _NEVER_RAN:
         return Kind.REGRESSED
     if after.fails_the_run:
         return Kind.STILL_FAILING if before.fails_the_run else Kind.REGRESSED

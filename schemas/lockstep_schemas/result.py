@@ -142,6 +142,8 @@ class ResultSummary(Finding):
     finished_at: datetime
     known: str | None = None
     """The reason of the known failure that lists it, once its run has finished. With a pass, that is unexpected."""
+    worse: bool = False
+    """Than in its run's baseline, once the run has finished."""
 
     @property
     def is_unexpected_pass(self) -> bool:

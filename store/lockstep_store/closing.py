@@ -30,7 +30,7 @@ def close(connection: Connection, number: int) -> None:
     counts = [(Verdict(verdict), bool(known), int(count)) for _, verdict, known, count in rows]
     verdicts = {verdict for verdict, _, _ in counts}
     unexpected = sum(count for verdict, known, count in counts if known and verdict == Verdict.PASS)
-    worse = _worse(connection, run)
+    worse = _mark_worse(connection, run)
     has_failed = (
         worse if worse is not None else unexpected or any(v.fails_the_run and not known for v, known, _ in counts)
     )
@@ -86,10 +86,12 @@ def _mark_known(connection: Connection, run: Row[Any]) -> None:
         connection.execute(mark, marks)
 
 
-def _worse(connection: Connection, run: Row[Any]) -> int | None:
+def _mark_worse(connection: Connection, run: Row[Any]) -> int | None:
+    """Says how many results are."""
     if run.baseline is None:
         return None
     baseline = connection.execute(select(runs).where(runs.c.id == run.baseline)).one()
-    return sum(
-        each.worse for each in changes_between(connection, baseline, run, [(name, name) for name in run.backends])
-    )
+    changes = changes_between(connection, baseline, run, [(name, name) for name in run.backends])
+    if marks := [{"result": each.after.result} for each in changes if each.after and each.worse]:
+        connection.execute(update(results).where(results.c.id == bindparam("result")).values(worse=True), marks)
+    return len(marks)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, case, func, select
 
+from lockstep_schemas.rates import UNKNOWN
 from lockstep_schemas.result import Verdict
 from lockstep_store.changes import has_changed, paired
 from lockstep_store.database import Store
@@ -15,13 +16,14 @@ from lockstep_store.tables import cases, results
 _FINE = (Verdict.PASS, Verdict.SKIPPED)
 _NO_OPINION = (Verdict.SKIPPED, Verdict.UNCHECKED, Verdict.UNAVAILABLE, Verdict.CANCELLED)
 _URGENCY = case(
+    (results.c.worse, 5),
     (results.c.verdict.in_(_FINE) & results.c.known.is_(None), 0),
     (results.c.verdict.in_(_NO_OPINION), 1),
     (results.c.known.is_not(None) & (results.c.verdict != Verdict.PASS), 2),
     (results.c.verdict == Verdict.FAIL, 4),  # A wrong value is worse than a refusal.
     else_=3,
 )
-_CELL = ("id", "position", "backend", "verdict", "folded", "nondeterministic", "known", "outputs_digest")
+_CELL = ("id", "position", "backend", "verdict", "folded", "nondeterministic", "known", "worse", "outputs_digest")
 _GIST = 160
 
 
@@ -42,6 +44,12 @@ class MatrixRow:
     position: int
     case: str
     cells: dict[str, Any]
+
+    @property
+    def gist(self) -> str:
+        """Of the message that most needs a look."""
+        worst = max(self.cells.values(), key=lambda cell: cell.urgency, default=None)
+        return str(worst.message) if worst and worst.urgency > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,9 @@ def matrix(store: Store, run_id: str, filters: Filters, offset: int, limit: int)
         chosen = sorted(names.keys() & urgency.keys() if is_strict else names, key=lambda at: (-urgency.get(at, 0), at))
         shown = chosen[offset : offset + limit]
         cells: dict[int, dict[str, Any]] = defaultdict(dict)
-        query = select(*results.c[_CELL], func.substr(results.c.message, 1, _GIST).label("message"))
+        query = select(
+            *results.c[_CELL], func.substr(results.c.message, 1, _GIST).label("message"), _URGENCY.label("urgency")
+        )
         for cell in connection.execute(query.where(results.c.run == run.number, results.c.position.in_(shown))):
             cells[cell.position][cell.backend] = cell
         ops, types = (_words(connection, column, of_the_run) for column in (cases.c.ops, cases.c.types))
@@ -77,7 +87,10 @@ def matrix(store: Store, run_id: str, filters: Filters, offset: int, limit: int)
 def _of_cases(filters: Filters) -> list[ColumnElement[bool]]:
     wanted = [cases.c.name.icontains(filters.text, autoescape=True)] if filters.text else []
     for column, word in ((cases.c.ops, filters.op), (cases.c.types, filters.type)):
-        wanted += [(" " + column + " ").contains(f" {word} ", autoescape=True)] if word else []
+        if word:
+            wanted.append(
+                column.is_(None) if word == UNKNOWN else (" " + column + " ").contains(f" {word} ", autoescape=True)
+            )
     return wanted
 
 

@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 from lockstep_store.clock import Moment
 
-SCHEMA_VERSION = "0002"
+SCHEMA_VERSION = "0003"
 """The revision of the newest migration."""
 
 metadata = MetaData(
@@ -201,6 +201,7 @@ results = Table(
     Column("folded", Boolean, nullable=False),
     Column("nondeterministic", Boolean, nullable=False),
     Column("known", Text),
+    Column("worse", Boolean, nullable=False, server_default=false()),
     Column("inputs_digest", Text),
     Column("outputs_digest", Text),
     Column("detail", JSON, nullable=False),

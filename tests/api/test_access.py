@@ -88,9 +88,11 @@ def test_a_caller_who_asks_too_often_is_told_when_to_come_back_and_others_are_no
 
 
 @pytest.mark.parametrize("path", ["/v1/subscriptions", "/sign-in"])
-def test_a_stranger_cannot_make_the_server_hold_a_large_body(store, path):
+def test_a_route_that_takes_no_module_takes_no_large_body(store, path):
     kind = "application/json" if path.startswith("/v1") else "application/x-www-form-urlencoded"
-    assert client_of(store).post(path, content=b"1" * 100_000, headers={"Content-Type": kind}).status_code == 413
+    assert (
+        client_of(store, "admin").post(path, content=b"1" * 100_000, headers={"Content-Type": kind}).status_code == 413
+    )
 
 
 def alias_bomb():

@@ -7,7 +7,8 @@ from fastapi.testclient import TestClient
 
 from lockstep_api import create_app
 from lockstep_api.dashboard import code
-from lockstep_store import runs, tokens
+from lockstep_schemas.result import Outcome
+from lockstep_store import leases, runs, tokens
 from tests.samples import enlist, submit
 
 HTML = {"Accept": "text/html"}
@@ -51,6 +52,7 @@ def test_the_cookie_changes_nothing_without_the_forms_proof(site, store):
     right = {"csrf": proof(client, f"/runs/{run}")}
     assert client.post(f"/runs/{run}/cancel", data={"csrf": "0" * 64}).status_code == 403
     assert client.post(f"/runs/{run}/cancel", data=right, headers={"Sec-Fetch-Site": "same-site"}).status_code == 403
+    assert client.post(f"/runs/{run}/cancel", data=right, headers={"Origin": "http://other.example"}).status_code == 403
     assert client.post(f"/v1/runs/{run}/cancel").status_code == 401
     assert runs.get_run(store, run).conclusion is None
     assert client.post(f"/runs/{run}/cancel", data=right).status_code == 303
@@ -91,3 +93,21 @@ def test_two_texts_are_shown_where_they_differ():
         [(3, False), (4, False)],
     ]
     assert (is_whole, code.side_by_side("a", "a")) == (True, ([], True))
+
+
+def test_what_got_worse_comes_first_whatever_its_verdict_and_half_a_diff_is_not_green(site, store):
+    def finished(verdicts, **more):
+        run = submit(store, len(verdicts), labels={"branch": "main"}, **more)
+        for verdict in verdicts:
+            leases.finish(store, leases.claim(store, "cpu"), enlist(store), Outcome(verdict=verdict))
+        return run
+
+    client, before = site(require_token=False), finished(["fail", "pass"])
+    after = finished(["fail", "unchecked"], baseline="main")
+    assert re.findall(r">(case-\d)<|>(worse)<", client.get(f"/runs/{after}").text) == [
+        ("case-1", ""),
+        ("", "worse"),
+        ("case-0", ""),
+    ]
+    assert 'verdict pass">0 worse' in client.get(f"/diff?before={before}&after={before}").text
+    assert "is not finished" in client.get(f"/diff?before={submit(store, 1)}&after={before}").text

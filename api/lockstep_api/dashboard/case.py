@@ -45,7 +45,7 @@ def case_page(
     found = {
         name: results.get_result(store, each) for name, each in stored_cases.result_ids(store, run_id, position).items()
     }
-    worst = max(found.values(), key=lambda each: each.verdict.fails_the_run, default=None)
+    worst = max(found.values(), key=_urgency, default=None)
     chosen = found.get(backend, worst)
     listing = stored_cases.listing(store, run_id, position, chosen.backend if chosen else "")
     if format_of(listing.module).is_text:
@@ -85,6 +85,20 @@ def inspect(run_id: Name, position: int, post: Posting, afterwards: BackgroundTa
     made = submission.submit(service.store, request, service.limits, submission.Origin(post.name))
     afterwards.add_task(service.wake)
     return see(f"/runs/{made}/cases/0?stage=optimized#compiled")
+
+
+@router.get("/runs/{run_id}/cases/{position}/module")
+def download_module(run_id: Name, position: int, visit: Reading, backend: Typed = "") -> Response:
+    module = stored_cases.listing(visit.service.store, run_id, position, backend).module
+    name = f"module-{position}.{'txt' if format_of(module).is_text else 'bin'}"
+    return Response(
+        module, media_type="application/octet-stream", headers={"Content-Disposition": f"attachment; filename={name}"}
+    )
+
+
+def _urgency(result: Result) -> tuple[bool, ...]:
+    fails = result.verdict.fails_the_run
+    return result.worse, fails and not result.known, result.is_unexpected_pass, fails
 
 
 def _compiled(store: Store, found: dict[str, Result], chosen: Result | None, stage: str, other: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from lockstep_api.dashboard import formats
 from lockstep_api.dashboard.session import NONCE_COOKIE, Visit, proof
-from lockstep_schemas.refusals import LockstepError, Unreachable, describe, field_path
+from lockstep_schemas.refusals import LockstepError, Unreachable
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -77,7 +77,7 @@ class _PageRoute(APIRoute):
             except HTTPException as error:
                 status, detail = error.status_code, error.detail
             except RequestValidationError as error:
-                status, detail = 422, describe(error.errors(), lambda location: field_path(location[1:]))
+                status, detail = 422, f"this address has a bad value for {error.errors()[0]['loc'][1]}"
             except LockstepError as error:
                 status, detail = (
                     error.status,

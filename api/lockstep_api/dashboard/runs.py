@@ -20,7 +20,7 @@ PageNumber = Annotated[int, Query(alias="page", ge=1, le=10**6)]
 _RUNS_A_PAGE, _CELLS_A_PAGE = 30, 800
 
 
-@router.get("/")
+@router.api_route("/", methods=["GET", "HEAD"])
 def runs_page(visit: Reading, suite: Typed = "", branch: Typed = "", cursor: str | None = None) -> Response:
     store, labels = visit.service.store, {BRANCH: branch} if branch else {}
     found = runs.list_runs(store, suite=suite or None, with_labels=labels, cursor=cursor, limit=_RUNS_A_PAGE)

@@ -47,7 +47,10 @@ def proof(request: Request, nonce: str) -> str:
 
 def check_proof(request: Request, form: FormData) -> None:
     nonce, given = request.cookies.get(NONCE_COOKIE), str(form.get(PROOF_FIELD, ""))
-    is_ours = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    # A proxy may have rewritten Host, so Origin is compared with it only if the browser does not say for itself.
+    host = request.headers.get("host", "")
+    has_our_origin = request.headers.get("origin", host).rpartition("://")[2] == host
+    is_ours = request.headers.get("sec-fetch-site", "same-origin" if has_our_origin else "") == "same-origin"
     if not (
         is_ours and nonce and secrets.compare_digest(given.encode(errors="replace"), proof(request, nonce).encode())
     ):

@@ -32,9 +32,15 @@ def diff_page(
     offered = {each.id: each for each in runs.list_runs(store, limit=_RUNS_OFFERED).items}
     offered |= {each: runs.get_run(store, each) for each in (before, after) if each and each not in offered}
     if after and not before:
-        baseline = offered[after].baseline
-        before = (baseline and baseline.run) or ""
+        run = offered[after]
+        earlier = (each.id for each in offered.values() if each.suite == run.suite and each.created_at < run.created_at)
+        before = (run.baseline and run.baseline.run) or next(earlier, "")
         offered |= {before: runs.get_run(store, before)} if before else {}
+    if before and after:  # The form still has the backends of the runs that were chosen before these.
+        before_backend, after_backend = (
+            name if name in [each.name for each in offered[run_id].backends] else ""
+            for run_id, name in ((before, before_backend), (after, after_backend))
+        )
     sides = {"backend": after_backend or before_backend or None, "against_backend": before_backend or None}
     diff = history.diff(store, after, against=before, **sides) if before and after else None
     changes = [each for each in diff.changes if kind in ("", each.kind)] if diff else []

@@ -47,9 +47,8 @@ def tally(counts: Mapping[Verdict, int]) -> Text:
 def print_run(source: Source, run: Run, results: list[ResultSummary], diff: Diff | None, *, every_row: bool) -> None:
     console = terminal()
     _print_matrix(console, run, results, every_row)
-    worse = {each.after.result for each in diff.changes if each.worse and each.after} if diff else None
     failures = [each for each in results if each.verdict.fails_the_run and each.verdict not in _NEVER_RAN]
-    failures = [each for each in failures if every_row or (each.id in worse if worse is not None else not each.known)]
+    failures = [each for each in failures if every_row or (each.worse if run.worse is not None else not each.known)]
     explained = failures if every_row else failures[:_MOST_EXPLAINED]
     for failure in explained:
         console.print()
@@ -124,6 +123,7 @@ def _needs_a_look(row: Row) -> bool:
 
 def _cell(result: ResultSummary) -> Text:
     marks = {
+        "worse": result.worse,
         "folded": result.folded,
         "nondeterministic": result.nondeterministic,
         "unexpected" if result.is_unexpected_pass else "known": result.known,

@@ -182,6 +182,7 @@ def upgrade() -> None:
         sa.Column("folded", sa.Boolean(), nullable=False),
         sa.Column("nondeterministic", sa.Boolean(), nullable=False),
         sa.Column("known", sa.Text(), nullable=True),
+        sa.Column("worse", sa.Boolean(), server_default=sa.false(), nullable=False),
         sa.Column("inputs_digest", sa.Text(), nullable=True),
         sa.Column("outputs_digest", sa.Text(), nullable=True),
         sa.Column("detail", sa.JSON(), nullable=False),

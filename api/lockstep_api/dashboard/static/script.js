@@ -18,7 +18,7 @@ async function refresh() {
 function swap(region, fresh) {
   const focused = region.contains(document.activeElement) ? document.activeElement : null;
   const selection = getSelection();
-  const isInUse = focused?.matches("select") || (!selection.isCollapsed && region.contains(selection.anchorNode));
+  const isInUse = focused?.matches(CSS.supports("selector(:open)") ? "select:open" : "select") || (!selection.isCollapsed && region.contains(selection.anchorNode));
   if (!fresh || isInUse || region.isEqualNode(fresh)) return;
   const scrolled = [...region.querySelectorAll(".scroll")].map((each) => each.scrollLeft);
   for (const select of region.querySelectorAll("select")) {
@@ -27,8 +27,10 @@ function swap(region, fresh) {
   }
   region.replaceWith(fresh);
   fresh.querySelectorAll(".scroll").forEach((each, index) => (each.scrollLeft = scrolled[index] ?? 0));
-  const isTwin = (each) => (focused.id ? each.id === focused.id : focused.href && each.href === focused.href);
-  if (focused) [...fresh.querySelectorAll("a, button")].find(isTwin)?.focus({ preventScroll: true });
+  const key = (each) => each.id || each.href || each.name;
+  const twin = focused && [...fresh.querySelectorAll("a, button, select, pre")].find((each) => key(each) && key(each) === key(focused));
+  if (focused && !twin) fresh.tabIndex = -1;
+  if (focused) (twin ?? fresh).focus({ preventScroll: true });
   showMarkedLine();
 }
 
