@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -71,9 +71,40 @@ def programs():
         yield Path(folder) / "bin"
 
 
-class Postgres:
-    def __init__(self, port):
-        self.port, self.password = port, secrets.token_hex(8)
+class Server:
+    """A process that keeps its port and its folder when it is stopped and started again."""
+
+    def __init__(self):
+        self.port, self._running = free_port(), ExitStack()
+
+    @contextmanager
+    def running(self, command, **options):
+        self._command, self._options = command, options
+        with self._running:
+            self.start()
+            yield self
+
+    def start(self):
+        self.process = self._running.enter_context(process(self._command, **self._options))
+        eventually(lambda: self.process.poll() is not None or self.answers(), self._command[0])
+        assert self.process.poll() is None, f"{self._command[0]} exited"
+
+    def stop(self, how):
+        self.send_signal(how)
+        self.process.wait(30)
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class Postgres(Server):
+    def __init__(self):
+        super().__init__()
+        self.password = secrets.token_hex(8)
 
     def url(self, database="postgres"):
         return f"postgresql://lockstep:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -94,7 +125,7 @@ class Postgres:
 
 @contextmanager
 def postgres(bin_folder):
-    server = Postgres(free_port())
+    server = Postgres()
     with tempfile.TemporaryDirectory(prefix="lockstep-postgres-") as folder:
         options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": {"LC_ALL": "C", "PATH": os.defpath}}
         password = Path(folder, "password")
@@ -107,23 +138,15 @@ def postgres(bin_folder):
         initdb = [bin_folder / "initdb", "-D", "data", "-U", "lockstep", "-E", "UTF8", "--no-sync"]
         subprocess.run([*initdb, "--auth=scram-sha-256", f"--pwfile={password}"], check=True, **options)
         command = [bin_folder / "postgres", "-D", "data", "-F", "-h", "127.0.0.1", "-p", str(server.port), "-k", ""]
-        with process(command, stop=signal.SIGINT, stderr=subprocess.DEVNULL, **options):
-            eventually(server.answers, "PostgreSQL")
+        with server.running(command, stop=signal.SIGINT, stderr=subprocess.DEVNULL, **options):
             yield server
 
 
 @contextmanager
 def redis_server(bin_folder, arguments=("--save", "")):
-    """Gives the process, with its `port` and `url`."""
-    port = free_port()
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    command = [bin_folder / "redis-server", *arguments, "--bind", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryDirectory() as folder, process(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
-        eventually(listens, "Redis")
-        server.port, server.url = port, f"redis://127.0.0.1:{port}/0"
-        server.client = redis.Redis("127.0.0.1", port)
+    """Gives the server, with its `url` and a `client`."""
+    server = Server()
+    server.url, server.client = f"redis://127.0.0.1:{server.port}/0", redis.Redis("127.0.0.1", server.port)
+    command = [bin_folder / "redis-server", *arguments, "--bind", "127.0.0.1", "--port", str(server.port)]
+    with tempfile.TemporaryDirectory() as folder, server.running(command, cwd=folder, stdout=subprocess.DEVNULL):
         yield server

@@ -52,9 +52,10 @@ class Stack:
         self.url, self.token, self.client, self.settings = url, token, client, settings
 
     @contextmanager
-    def worker(self, *arguments):
+    def worker(self, *arguments, **options):
         """Runs `lockstep worker`, once it is listed as live."""
-        with services.process([LOCKSTEP, "worker", *arguments], env=environment(**self.settings)) as worker:
+        command = [LOCKSTEP, "worker", *arguments]
+        with services.process(command, env=environment(**self.settings), **options) as worker:
 
             def is_live():
                 assert worker.poll() is None, "the worker exited"
@@ -64,11 +65,18 @@ class Stack:
             yield worker
 
 
+def prepared(**settings):
+    """Migrates the database, and gives a token that may do anything."""
+    lockstep("migrate", **settings).check_returncode()
+    made = lockstep("token", "create", "tests", "--scope", "admin", **settings)
+    made.check_returncode()
+    return made.stdout.strip()
+
+
 @contextmanager
 def stack(database_url, broker_url, **settings):
     settings |= {"database_url": database_url, "broker_url": broker_url}
-    lockstep("migrate", **settings).check_returncode()
-    token = lockstep("token", "create", "tests", **settings).stdout.strip()
+    token = prepared(**settings)
     with serving(**settings) as url, Client(url, token) as client:
         yield Stack(url, token, client, settings)
 

@@ -21,6 +21,14 @@ _OUTAGE_SECONDS = 60
 _ANSWER_SECONDS = 600
 
 
+class _Later(Unreachable):
+    """The server, or a proxy before it, asked to be tried again."""
+
+    def __init__(self, detail: str, seconds: float = 0) -> None:
+        super().__init__(detail)
+        self.seconds = seconds
+
+
 class Transport:
     """Every request that goes through here is safe to repeat."""
 
@@ -53,11 +61,12 @@ class Transport:
         while True:
             try:
                 return self._once(method, path, **options)
-            except Unreachable:
+            except Unreachable as error:
+                wait = max(pause, error.seconds) if isinstance(error, _Later) else pause
                 give_up = give_up or time.monotonic() + self._patience
-                if time.monotonic() + pause > give_up:
+                if time.monotonic() + wait > give_up:
                     raise
-                time.sleep(pause)
+                time.sleep(wait)
                 pause = min(pause * 2, 5)
 
     def close(self) -> None:
@@ -75,6 +84,7 @@ class Transport:
             detail = Problem.model_validate_json(response.content).detail
         except ValidationError:
             detail = f"{self._server} answered {response.status_code} {response.reason_phrase}"
-        if response.status_code in (502, 503, 504):
-            raise Unreachable(detail)
+        if response.status_code in (429, 502, 503, 504):
+            asked = response.headers.get("Retry-After", "")
+            raise _Later(detail, float(asked) if asked.isdecimal() else 0)
         raise _ERRORS.get(response.status_code, LockstepError)(detail)

@@ -13,12 +13,19 @@ from sqlalchemy.dialects import postgresql, sqlite
 from lockstep_schemas.refusals import Conflict, Invalid, Unreachable
 from lockstep_store.tables import SCHEMA_VERSION
 
+_IDLE_SECONDS = 120
+# A host that is preempted closes no socket, so without these a query to it waits for a quarter of an hour or more.
+_PROBES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
+
 
 class Store:
     def __init__(self, url: URL, **connect_args: Any) -> None:
         # A worker's threads each hold a connection for a moment, and a large host has many threads.
         self.engine = create_engine(url, connect_args=connect_args, pool_pre_ping=True, max_overflow=20)
         self.embedded = url.get_backend_name() == "sqlite"
+        self._idle_seconds: float = _IDLE_SECONDS
+        if not self.embedded:
+            event.listen(self.engine, "connect", self._configure_postgresql)
 
     @classmethod
     def on_postgresql(cls, url: str) -> Self:
@@ -28,7 +35,8 @@ class Store:
             parsed = None
         if parsed is None or parsed.get_backend_name() not in ("postgresql", "postgres"):
             raise Invalid("the database URL must look like postgresql://USER:PASSWORD@HOST/DATABASE")
-        return cls(parsed.set(drivername="postgresql+psycopg"), connect_timeout=5)
+        probes = {name: value for name, value in _PROBES.items() if name not in parsed.query}
+        return cls(parsed.set(drivername="postgresql+psycopg"), connect_timeout=5, **probes)
 
     @classmethod
     def in_folder(cls, home: Path) -> Self:
@@ -45,6 +53,15 @@ class Store:
         store = cls(URL.create("sqlite", database=str(home / "lockstep.db")), timeout=60, isolation_level=None)
         event.listen(store.engine, "connect", _configure_sqlite)
         return store
+
+    def limit_idle_transactions(self, seconds: float) -> None:
+        """Has PostgreSQL end a transaction of ours that stalls for so long. A frozen process keeps its locks."""
+        self._idle_seconds = seconds
+        self.engine.dispose()
+
+    def _configure_postgresql(self, connection: Any, _: object) -> None:
+        connection.execute(f"SET idle_in_transaction_session_timeout = {round(self._idle_seconds * 1000)}")
+        connection.commit()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -68,7 +85,11 @@ class Store:
                     connection.execution_options(**postgresql_options)
                 yield connection
                 connection.commit()
-        except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            is_outage = isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError)
+            # PostgreSQL reports the end of a stalled transaction as an internal error.
+            if not (is_outage or getattr(error, "connection_invalidated", False)):
+                raise
             reason = str(getattr(error, "orig", error)).partition("\n")[0]
             raise Unreachable(f"the database is unavailable: {reason}") from error
 

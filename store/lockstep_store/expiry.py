@@ -1,5 +1,7 @@
 """What the passing of time does to jobs. Any number of servers may apply it at once."""
 
+from collections.abc import Callable
+
 from sqlalchemy import exists, func, select, update
 
 from lockstep_schemas.result import Verdict
@@ -7,9 +9,8 @@ from lockstep_store.clock import now
 from lockstep_store.database import Store
 from lockstep_store.endings import end_jobs
 from lockstep_store.fleet import is_live
+from lockstep_store.leases import MOST_ATTEMPTS
 from lockstep_store.tables import is_queued, jobs, runs, workers
-
-MOST_ATTEMPTS = 3
 
 
 def expire_leases(store: Store) -> None:
@@ -37,6 +38,21 @@ def expire_unserved(store: Store, seconds: float) -> None:
     with store.write() as connection:
         unserved = jobs.c.run.in_(old) & jobs.c.queue.not_in(served) & is_queued
         end_jobs(connection, unserved, Verdict.UNAVAILABLE, f"its backend had no live worker for {seconds:g} s")
+
+
+def expire_abandoned(store: Store, is_gone: Callable[[str, int], bool]) -> None:
+    """Ends the jobs in the private queues of a process that `is_gone`, by host and pid. No other will take them.
+
+    Silence alone is not enough, since a suspended `lockstep run` goes on when it is resumed.
+    """
+    silent = select(*workers.c["queue", "host", "pid"]).where(
+        workers.c.queue != workers.c.backend, ~is_live, workers.c.queue.in_(select(jobs.c.queue))
+    )
+    with store.read() as connection:
+        queues = [row.queue for row in connection.execute(silent) if is_gone(row.host, row.pid)]
+    if queues:
+        with store.write() as connection:
+            end_jobs(connection, jobs.c.queue.in_(queues), Verdict.UNAVAILABLE, "its `lockstep run` was killed")
 
 
 def waiting_work(store: Store) -> dict[str, int]:

@@ -3,19 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, delete, select, update
+from pydantic import Field
+from sqlalchemy import Float, bindparam, delete, select, update
 
 from lockstep_schemas.case import Case
 from lockstep_schemas.result import Outcome
+from lockstep_schemas.settings import FromEnvironment
 from lockstep_schemas.tensor import digest
 from lockstep_store import blobs, specs
 from lockstep_store.clock import now
 from lockstep_store.database import Store
 from lockstep_store.endings import answer, lock_run, record, result_row
-from lockstep_store.tables import cases, is_held, is_queued, jobs
+from lockstep_store.tables import cases, is_held, is_queued, jobs, runs
 
 LEASE_SECONDS = 30
+MOST_ATTEMPTS = 3
 
+# `now` takes only a number, and these statements are built before the lease's length is known.
+_UNTIL = type(now())(bindparam("seconds", type_=Float))
 _NEXT = (
     select(jobs.c.id)
     .where(jobs.c.queue == bindparam("from_queue"), is_queued)
@@ -26,15 +31,24 @@ _NEXT = (
 _CLAIM = (
     update(jobs)
     .where(jobs.c.id == _NEXT.scalar_subquery())
-    .values(lease_until=now(LEASE_SECONDS), attempts=jobs.c.attempts + 1)
-    .returning(jobs.c.id, jobs.c.attempts, jobs.c.run, jobs.c.position, jobs.c.backend, jobs.c.needs, jobs.c.gives)
+    .values(lease_until=_UNTIL, attempts=jobs.c.attempts + 1)
+    .returning(
+        *jobs.c["id", "attempts", "run", "position", "backend", "needs", "gives"],
+        select(runs.c.id).where(runs.c.number == jobs.c.run).correlate(jobs).scalar_subquery(),
+        jobs.c.attempts - jobs.c.excused,
+    )
 )
 _SPEC = select(cases.c.spec).where(cases.c.run == bindparam("run"), cases.c.position == bindparam("position"))
 # Each claim counts an attempt, so a worker that lost its lease cannot pass for the next holder.
 HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & is_held
-_RENEW = update(jobs).where(HELD).values(lease_until=now(LEASE_SECONDS))
-_RELEASE = update(jobs).where(HELD).values(lease_until=None)
+_RENEW = update(jobs).where(HELD).values(lease_until=_UNTIL)
+_RELEASE = update(jobs).where(HELD).values(lease_until=None, excused=jobs.c.excused + 1)
 _TAKE = delete(jobs).where(HELD)
+
+
+class Terms(FromEnvironment, env_prefix="LOCKSTEP_"):
+    lease_seconds: float = Field(LEASE_SECONDS, ge=1, le=3600)
+    """How long a worker may be silent before its jobs go to another."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +62,24 @@ class Lease:
     """The reference that the job asked for on an earlier claim, which has answered."""
     gives: int | None
     """The reference that the job is to compute."""
+    run_id: str
+    tries: int
+    """The attempts that count against the job, with this one."""
+
+    @property
+    def is_last(self) -> bool:
+        """If this lease runs out, the job is a `crash`."""
+        return self.tries >= MOST_ATTEMPTS
 
     @property
     def proof(self) -> dict[str, int]:
         return {"job": self.job, "attempt": self.attempt}
 
 
-def claim(store: Store, queue: str) -> Lease | None:
+def claim(store: Store, queue: str, seconds: float = LEASE_SECONDS) -> Lease | None:
     """The queue's lowest-ranked job, if it has any."""
     with store.write() as connection:
-        row = connection.execute(_CLAIM, {"from_queue": queue}).one_or_none()
+        row = connection.execute(_CLAIM, {"from_queue": queue, "seconds": seconds}).one_or_none()
     return None if row is None else Lease(*row)
 
 
@@ -68,14 +90,14 @@ def case_of(store: Store, lease: Lease) -> Case:
     return specs.unpack(spec, data)
 
 
-def renew(store: Store, lease: Lease) -> bool:
+def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
     """False once the job was cancelled, expired or given to another worker."""
     with store.write() as connection:
-        return connection.execute(_RENEW, lease.proof).rowcount == 1
+        return connection.execute(_RENEW, {**lease.proof, "seconds": seconds}).rowcount == 1
 
 
 def release(store: Store, lease: Lease) -> None:
-    """Puts the job back in its place in the queue."""
+    """Puts the job back in its place in the queue, and does not count the attempt against it."""
     with store.write() as connection:
         connection.execute(_RELEASE, lease.proof)
 

@@ -12,18 +12,22 @@ from lockstep_store.leases import HELD, Lease
 from lockstep_store.tables import backends, is_queued, jobs, reference_tensors, references
 
 
-def park(store: Store, lease: Lease, case: Variant, backend: str, queue: str) -> None:
-    """Gives up the lease until `backend`, whose jobs wait in `queue`, has run the case. It runs it once a run."""
+def park(store: Store, lease: Lease, case: Variant, backend: str, queue: str) -> bool:
+    """Gives up the lease until `backend`, whose jobs wait in `queue`, has run the case. It runs it once a run.
+
+    False if the lease was no longer held.
+    """
     asked = {"run": lease.run, "digest": digest(case.for_reference().model_dump_json().encode()), "backend": backend}
     with store.write() as connection:
         lock_run(connection, lease.run)
         if connection.execute(select(jobs.c.id).where(HELD).with_for_update(), lease.proof).first() is None:
-            return
+            return False
         known = select(references.c.id, references.c.outcome.is_(None)).filter_by(**asked)
         reference, waits = connection.execute(known).first() or _ask(connection, lease, asked, backend, queue)
         # To wait is no failed attempt, but the count goes on, since it tells one holder from the next.
         parked = {"lease_until": None, "needs": reference, "parked": waits, "excused": jobs.c.attempts}
         connection.execute(update(jobs).where(jobs.c.id == lease.job).values(parked))
+    return True
 
 
 def _ask(connection: Connection, lease: Lease, asked: dict[str, object], backend: str, queue: str) -> tuple[int, bool]:

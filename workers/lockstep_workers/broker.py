@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from celery import Celery
+from celery import Celery, signals
 from kombu.exceptions import KombuError
 from redis import RedisError
 
@@ -75,6 +75,9 @@ class Broker:
             if worker.failure:
                 os.kill(os.getpid(), signal.SIGTERM)
 
+        signals.worker_shutting_down.connect(lambda **_: worker.leaving.set(), weak=False)
+        # Shorter than a lease, or those who wait for a frozen worker's lock would lose their own jobs meanwhile.
+        self._store.limit_idle_transactions(worker.lease_seconds / 2)
         with self._connection():
             pass  # A worker that cannot hear of work must not be listed as live.
         with worker.enlisted():

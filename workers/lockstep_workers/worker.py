@@ -1,5 +1,6 @@
 """A worker: runners pinned to one backend, its rows in the fleet, and the loop that claims their jobs."""
 
+import logging
 import os
 import queue
 import socket
@@ -9,19 +10,55 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from lockstep_engine.backends import check_pool_name
 from lockstep_engine.protocol import Job
 from lockstep_schemas.limits import Limits
+from lockstep_schemas.refusals import Unreachable
 from lockstep_store import fleet, leases, references
 from lockstep_store.database import Store
 from lockstep_workers.periodic import every, surviving
 from lockstep_workers.pinning import Pinning
 from lockstep_workers.supervisor import Abandoned, CannotServe, Supervisor, Wanted
 
+T = TypeVar("T")
+
 _TURN_SECONDS = 1.0
 _RENEW_SECONDS = 1.0
 """Far more often than a lease needs, since a renewal is also how a cancelled job is noticed."""
+_RETRY_SECONDS = 0.5
+_OUTAGE_SECONDS = 300
+"""How long a job in hand waits for the database, before it is left to its lease."""
+_LOST = "was lost: it was cancelled, or its lease ran out"
+
+log = logging.getLogger(__name__)
+
+
+class _Floor:
+    """Jobs share it, but for one that must run alone. That waits for those in hand, and holds back the next."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs, self._reserved = 0, False
+
+    @contextmanager
+    def taken(self, *, alone: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._reserved)
+            if alone:
+                self._reserved = True
+                self._changed.wait_for(lambda: self._jobs == 0)
+            self._jobs += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._jobs -= 1
+                if alone:
+                    self._reserved = False
+                self._changed.notify_all()
 
 
 class Worker:
@@ -30,11 +67,15 @@ class Worker:
         self.queues = {name: fleet.queue_name(name, private_to) for name in pinning.pools}
         self.stopping = threading.Event()
         """Once set, the jobs in hand go back to the queue, and no more are claimed."""
+        self.leaving = threading.Event()
+        """Once set, the jobs in hand are finished, and no more are claimed."""
+        self.lease_seconds = leases.Terms.read().lease_seconds
         self.failure: CannotServe | None = None
         """Why it stopped by itself: it lost its device."""
         self._store, self._limits, self._private_to = store, limits, private_to
         self._ids: dict[str, int] = {}
         self._turns = deque(self.queues.values())
+        self._floor = _Floor()
         self._supervisors = [Supervisor(pinning.backend, pinning.devices) for _ in range(pinning.concurrency)]
         self._idle: queue.LifoQueue[Supervisor] = queue.LifoQueue()
 
@@ -75,8 +116,8 @@ class Worker:
             until = time.monotonic() + _TURN_SECONDS
             self._turns.rotate()
             for own_queue in list(self._turns):
-                while not self.stopping.is_set() and (lease := leases.claim(self._store, own_queue)):
-                    handed_on |= self._do(lease, supervisor)
+                while (made_work := self._next(own_queue, supervisor)) is not None:
+                    handed_on |= made_work
                     if time.monotonic() > until:
                         return True
             return handed_on
@@ -85,25 +126,62 @@ class Worker:
             if handed_on:
                 wake()
 
+    @property
+    def _takes_work(self) -> bool:
+        return not (self.stopping.is_set() or self.leaving.is_set())
+
+    def _next(self, own_queue: str, supervisor: Supervisor, *, alone: bool = False) -> bool | None:
+        """Does one job, and says whether that made work for others. None if there was no job to do."""
+        with self._floor.taken(alone=alone):
+            if not (self._takes_work and (lease := leases.claim(self._store, own_queue, self.lease_seconds))):
+                return None
+            if alone or not lease.is_last or self.pinning.concurrency == 1:
+                return self._do(lease, supervisor)
+            # A job that kills its worker takes its neighbours along, and they come back together. So a last attempt
+            # runs alone, and holds no lease while it waits for that.
+            self._patiently(partial(leases.release, self._store, lease))
+        return self._next(own_queue, supervisor, alone=True)
+
     def _do(self, lease: leases.Lease, supervisor: Supervisor) -> bool:
         """Whether that made work for others."""
-        job, tensors = self._job(lease)
         try:
-            outcome, kept = supervisor.run(job, tensors, self._while_held(lease))
-        except Abandoned:
-            leases.release(self._store, lease)
+            return self._judge(lease, supervisor)
+        except (Abandoned, CannotServe) as reason:
+            if isinstance(reason, CannotServe):  # No fault of the case's, so another worker gets it.
+                self.failure = reason
+                self.stopping.set()
+            _tell(lease, "was given back" if self.stopping.is_set() else _LOST)
+            self._patiently(partial(leases.release, self._store, lease))
             return False
-        except CannotServe as failure:  # No fault of the case's, so another worker gets it.
-            self.failure = failure
-            self.stopping.set()
-            leases.release(self._store, lease)
-            return False
+        except Exception:
+            _tell(lease, "was lost: it is left until its lease runs out")
+            raise
+
+    def _judge(self, lease: leases.Lease, supervisor: Supervisor) -> bool:
+        job, tensors = self._patiently(partial(self._job, lease))
+        outcome, kept = supervisor.run(job, tensors, self._while_held(lease))
         if isinstance(outcome, str):
-            references.park(self._store, lease, job.case, outcome, fleet.queue_name(outcome, self._private_to))
+            its_queue = fleet.queue_name(outcome, self._private_to)
+            if not self._patiently(partial(references.park, self._store, lease, job.case, outcome, its_queue)):
+                _tell(lease, _LOST)
             return True
         self.fingerprint = outcome.fingerprint or self.fingerprint
-        leases.finish(self._store, lease, self._ids[lease.backend], outcome, kept)
+        if self._patiently(partial(leases.finish, self._store, lease, self._ids[lease.backend], outcome, kept)):
+            _tell(lease, f"ended: {outcome.verdict}", outcome.verdict.value)
+        else:
+            _tell(lease, _LOST)
         return job.as_reference
+
+    def _patiently(self, step: Callable[[], T]) -> T:
+        """Waits out an outage of the database, which would otherwise cost the job in hand one of its attempts."""
+        give_up = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                return step()
+            except Unreachable:
+                if not self._takes_work or time.monotonic() > give_up:
+                    raise
+                time.sleep(_RETRY_SECONDS)
 
     def _job(self, lease: leases.Lease) -> tuple[Job, list[bytes]]:
         """With the outputs of its reference, if that has answered."""
@@ -126,9 +204,9 @@ class Worker:
 
         def wanted() -> bool:
             nonlocal renewed, held
-            if time.monotonic() - renewed > _RENEW_SECONDS:
+            if time.monotonic() - renewed > min(_RENEW_SECONDS, self.lease_seconds / 4):
                 with surviving("renewing a lease"):
-                    held = leases.renew(self._store, lease)
+                    held = leases.renew(self._store, lease, self.lease_seconds)
                 renewed = time.monotonic()
             return held and not self.stopping.is_set()
 
@@ -143,3 +221,10 @@ class Worker:
         with surviving("signing off"):
             for each in self._ids.values():
                 fleet.sign_off(self._store, each)
+
+
+def _tell(lease: leases.Lease, what: str, verdict: str | None = None) -> None:
+    """Nothing of the case or of its message, which are the submitter's text."""
+    about = {"run": lease.run_id, "job": lease.job, "backend": lease.backend, "verdict": verdict}
+    kind = "job" if lease.gives is None else "reference job"
+    log.info("%s %d of %s on %s %s", kind, lease.job, lease.run_id, lease.backend, what, extra=about)

@@ -23,7 +23,7 @@ from lockstep_store import across, fleet, history, results, runs, submission
 from lockstep_store.database import Store
 from lockstep_workers.embedded import working
 from lockstep_workers.pinning import Pinning
-from lockstep_workers.sweeper import sweeping
+from lockstep_workers.sweeper import end_abandoned_runs, sweeping
 from lockstep_workers.worker import Worker
 
 
@@ -32,6 +32,7 @@ class Local:
 
     def __init__(self, store: Store, workers: Sequence[Worker] = ()) -> None:
         self._store, self._workers = store, workers
+        end_abandoned_runs(store)  # There may be no server to sweep, and their readers would wait for ever.
 
     def runs(self) -> Iterator[Run]:
         return _pages(partial(runs.list_runs, self._store))
