@@ -5,7 +5,7 @@ FROM python:3.12-slim
 ARG EXTRAS=
 RUN --mount=type=bind,target=/source \
     pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS}" \
-    && useradd --create-home lockstep
+    && useradd --uid 10001 --create-home lockstep
 
 USER lockstep
 CMD ["lockstep", "--help"]
