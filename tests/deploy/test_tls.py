@@ -82,7 +82,7 @@ def migrated_version(url):
 
 
 def broker_answers(url):
-    with Broker(verifying(url), store=None).celery.connection_for_write() as connection:
+    with Broker(url, store=None).celery.connection_for_write() as connection:
         return connection.ensure_connection(max_retries=0).default_channel.client.ping()
 
 

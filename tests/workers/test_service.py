@@ -98,7 +98,7 @@ def test_a_run_is_accepted_while_redis_is_frozen_and_finishes_though_redis_forge
         redis.send_signal(signal.SIGSTOP)
         run = client.submit([passing(), failing()])
         redis.send_signal(signal.SIGCONT)
-        eventually(lambda: redis.client.llen(celery_queue("cpu")) or redis.client.hlen("unacked"), "a message")
+        eventually(lambda: redis.client.llen(celery_queue("cpu")), "a message")
         client.submit([passing()])
         redis.client.flushall()
         worker.send_signal(signal.SIGCONT)

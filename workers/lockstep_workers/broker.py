@@ -15,6 +15,7 @@ from redis import RedisError
 from lockstep_schemas.refusals import Invalid, Unreachable
 from lockstep_store import expiry
 from lockstep_store.database import Store
+from lockstep_workers.broker_tls import verifying
 from lockstep_workers.periodic import surviving
 from lockstep_workers.worker import Worker
 
@@ -33,12 +34,15 @@ class Broker:
         if not url.startswith(("redis://", "rediss://")):
             raise Invalid("the broker URL must look like redis://:PASSWORD@HOST:6379/0")
         self._store = store
-        self.celery = Celery("lockstep", broker=url, set_as_current=False)
+        self.celery = Celery("lockstep", broker=verifying(url), set_as_current=False)
         self.celery.conf.update(
             # Without timeouts, a frozen Redis holds a sender for as long as it stays frozen.
             broker_transport_options={
                 "socket_timeout": _SOCKET_SECONDS,
                 "socket_connect_timeout": _SOCKET_SECONDS,
+                # An acknowledgement that fails in Redis keeps its prefetch slot, and the worker never hears of work
+                # again. Without emulation it is local, and the sweeper replaces a message that dies with its worker.
+                "ack_emulation": False,
             },
             broker_connection_max_retries=None,
             task_publish_retry=False,
@@ -46,6 +50,7 @@ class Broker:
             # A busy worker must not hold back a message that an idle one could take. One that comes twice is harmless.
             task_acks_late=True,
             worker_prefetch_multiplier=1,
+            worker_enable_prefetch_count_reduction=False,
             worker_cancel_long_running_tasks_on_connection_loss=False,
             worker_enable_remote_control=False,
             worker_hijack_root_logger=False,
