@@ -1,26 +1,43 @@
 """Modules and tensors, stored once each, by digest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, delete, select
 
 from lockstep_store.database import upsert
 from lockstep_store.tables import blobs
+from lockstep_store.upkeep_tables import condemned
 
 _KEYS_A_QUERY = 1000
+_REPRIEVE = delete(condemned).where(
+    condemned.c.digest.in_(
+        select(condemned.c.digest)
+        .where(condemned.c.digest.in_(bindparam("digests", expanding=True)))
+        .order_by(condemned.c.digest)
+        .with_for_update()
+    )
+)
 
 
 def put(connection: Connection, by_digest: Mapping[str, bytes]) -> None:
-    if by_digest:
-        # In one order everywhere, or two transactions that share blobs can each wait for the other's.
-        rows = [{"digest": key, "data": by_digest[key]} for key in sorted(by_digest)]
+    """A transaction that stores a digest must put its blob, even one that exists, or pruning may take it."""
+    # In one order everywhere, or two transactions that share blobs can each wait for the other's.
+    keys = sorted(by_digest)
+    # First, since this waits for a pruner that is deleting one of them, and the insert then brings it back.
+    for some in batches(keys):
+        connection.execute(_REPRIEVE, {"digests": some})
+    if keys:
+        rows = [{"digest": key, "data": by_digest[key]} for key in keys]
         connection.execute(upsert(connection, blobs).on_conflict_do_nothing(), rows)
 
 
 def get(connection: Connection, digests: Collection[str]) -> dict[str, bytes]:
-    keys = list(digests)
     return {
         row.digest: row.data
-        for start in range(0, len(keys), _KEYS_A_QUERY)
-        for row in connection.execute(select(blobs).where(blobs.c.digest.in_(keys[start : start + _KEYS_A_QUERY])))
+        for some in batches(list(digests))
+        for row in connection.execute(select(blobs).where(blobs.c.digest.in_(some)))
     }
+
+
+def batches(digests: Sequence[str], size: int = _KEYS_A_QUERY) -> list[Sequence[str]]:
+    return [digests[start : start + size] for start in range(0, len(digests), size)]

@@ -1,9 +1,137 @@
-"""How a server or a worker logs."""
+"""How a server or a worker logs: as text or as JSON, and with no secrets."""
 
+import json
 import logging
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from lockstep.cli.settings import Settings
+from lockstep_schemas.settings import FromEnvironment
+
+_HIDDEN = "[hidden]"
+_EXTRAS = ("run", "job", "backend", "verdict")
+# The first group of each is hidden.
+_SHAPES = (
+    r"lockstep_([\w-]{20,})",
+    r"whsec_([\w+/=%]+)",
+    r"\bBearer ([\w.~+/=-]{16,})",
+    r"://[^\s/:]*:(\S{1,1000})@",
+    r"""https?://[^\s?]{1,2000}\?([^\s"']+)""",  # Some receivers take a token in the query.
+    r"""(?i)(?:secret|password)\\?["']?(?:=|: ?(?=b?\\?["']))(b?"[^"\n]*"|b?'[^'\n]*'|[^\s&,)}]+)""",
+    # A callback's secret need have no prefix, so all is hidden where SQLAlchemy, PostgreSQL or Pydantic quotes values.
+    r"\[parameters: (.*)\]",
+    r"Failing row contains (.*)",
+    r"(?:portal|statement).{0,100} parameters?:? (\$.*)",
+    r"input_value=(.*), input_type=",
+)
+_LEAST_DISTINCT = 8
+"""A shorter password is hidden only as a whole word, or it would be found inside others."""
+
+log = logging.getLogger("lockstep")
+
+
+class _LogSettings(FromEnvironment, env_prefix="LOCKSTEP_"):
+    log_format: Literal["text", "json"] = "text"
+
+
+class Redactor:
+    """Hides what has the shape of a secret, and these passwords wherever they stand."""
+
+    def __init__(self, passwords: Iterable[str]) -> None:
+        known = [
+            f"({re.escape(each)})" if len(each) >= _LEAST_DISTINCT else rf"(?<!\w)({re.escape(each)})(?!\w)"
+            for each in set(passwords)
+            if each
+        ]
+        self._patterns = [re.compile(pattern) for pattern in (*_SHAPES, *known)]
+
+    def __call__(self, text: str) -> str:
+        # All are found before any is replaced, since hiding one secret can spoil the shape of another.
+        spans = sorted(found.span(1) for pattern in self._patterns for found in pattern.finditer(text))
+        parts: list[str] = []
+        done = 0
+        for start, end in spans:
+            if start > done or not parts:
+                parts += text[done:start], _HIDDEN
+            done = max(done, end)
+        return "".join([*parts, text[done:]])
+
+
+def passwords_in(url: str) -> Iterator[str]:
+    """In each spelling that a library may repeat. No URL parser is used: a malformed URL is the likeliest to be."""
+    written = re.findall(r"^[^:]*://[^:]*:(.*)@", url, re.DOTALL) + re.findall(r"password=([^&]+)", url)
+    for password in written:
+        # A parser cuts a password at a delimiter that was not escaped, and then complains of the piece.
+        pieces = [piece for piece in re.split(r"[/?#@:\[\]]", password) if len(piece) > 2]
+        yield from (password, unquote(password), repr(unquote(password))[1:-1], *pieces)
+
+
+class _JsonLines(logging.Formatter):
+    def __init__(self, redact: Redactor) -> None:
+        super().__init__()
+        self._redact = redact
+
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        for name in _EXTRAS:
+            if (value := getattr(record, name, None)) is not None:
+                line[name] = value if isinstance(value, int) else self._redact(str(value))
+        traces = {"exception": record.exc_text, "stack": record.stack_info}
+        return json.dumps(line | {name: text for name, text in traces.items() if text})
 
 
 def configure() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    settings = Settings.read()
+    urls = filter(None, (settings.database_url, settings.broker_url))
+    redact = Redactor([os.environ.get("PGPASSWORD", ""), *(each for url in urls for each in passwords_in(url))])
+    handler = logging.StreamHandler()
+    if _LogSettings.read().log_format == "json":
+        handler.setFormatter(_JsonLines(redact))
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     for name in ("lockstep", "lockstep_api", "lockstep_workers"):
         logging.getLogger(name).setLevel(logging.INFO)
+    _redact_records(redact)
+    _log_what_python_would_print()
+
+
+def _redact_records(redact: Redactor) -> None:
+    """As each is made, and not in our handler, since Celery gives some loggers handlers of their own."""
+    make = logging.getLogRecordFactory()
+
+    def redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make(*arguments, **options)
+        if record.args and (record.name or "").startswith("sqlalchemy.engine"):
+            record.msg, record.args = _HIDDEN, None  # Bound parameters and rows. A statement has no arguments.
+        try:
+            message = record.getMessage()
+        except Exception:  # A handler would print the arguments as they are.
+            message = f"a message at {record.pathname}:{record.lineno} does not fit its arguments"
+        record.msg, record.args = redact(message), None
+        if record.exc_info:
+            record.exc_text, record.exc_info = redact(logging.Formatter().formatException(record.exc_info)), None
+        record.stack_info = record.stack_info and redact(record.stack_info)
+        return record
+
+    logging.setLogRecordFactory(redacted)
+
+
+def _log_what_python_would_print() -> None:
+    def in_a_thread(raised: threading.ExceptHookArgs) -> None:
+        if raised.exc_type is not SystemExit:
+            log.error("a thread failed", exc_info=raised.exc_value)
+
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _, error, __: log.critical("the process failed", exc_info=error)
+    sys.unraisablehook = lambda raised: log.error("an exception was ignored", exc_info=raised.exc_value)
+    threading.excepthook = in_a_thread
