@@ -24,6 +24,7 @@ from lockstep_api.context import Service
 from lockstep_api.throttle import SmallBodies, Throttle
 from lockstep_schemas.limits import Limits
 from lockstep_store.database import Store
+from lockstep_store.notices import Notices
 
 
 def create_app(
@@ -46,7 +47,7 @@ def create_app(
     )
     limits = limits or Limits.read()
     app.state.service = Service(
-        store, wake, limits, require_token, public_url.rstrip("/"), public_read, Throttle(limits)
+        store, wake, limits, require_token, public_url.rstrip("/"), public_read, Throttle(limits), Notices(store)
     )
     app.add_middleware(SmallBodies)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)

@@ -97,7 +97,7 @@ def from_form(form: FormData, limits: Limits) -> RunRequest:
             fields.setdefault("labels", {}).update(pairs)
         elif key == "cases" or key in fields:
             raise Invalid(f"{key}: a form takes `file`, `backend` and `label` many times, and its other fields once")
-        elif key in ("known_failures", "partial"):
+        elif key in ("known_failures", "partial", "reuse"):
             fields[key] = _json(value, key)
         elif key == "callback":
             fields[key] = _json(value, key) if value.startswith("{") else {"url": value}

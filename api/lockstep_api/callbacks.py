@@ -34,6 +34,7 @@ Limit = Annotated[int, Query(ge=1, le=200)]
 @router.post(
     "/subscriptions",
     status_code=201,
+    dependencies=[Depends(administrator)],
     openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}},
 )
 async def subscribe(

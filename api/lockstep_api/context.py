@@ -9,6 +9,7 @@ from fastapi import Depends, Request
 from lockstep_api.throttle import Throttle
 from lockstep_schemas.limits import Limits
 from lockstep_store.database import Store
+from lockstep_store.notices import Notices
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Service:
     public_read: bool
     """Whether runs and results may be read with no token."""
     throttle: Throttle
+    notices: Notices
 
 
 async def _service(request: Request) -> Service:

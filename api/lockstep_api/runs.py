@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -82,13 +83,26 @@ async def get_run(
     ] = 0,
 ) -> Run:
     """A run's status, conclusion and counts."""
-    until, pause = time.monotonic() + min(wait, LONGEST_WAIT_SECONDS), 0.01
-    while (left := until - time.monotonic()) > 0 and not await request.is_disconnected():
-        if await run_in_threadpool(runs.is_finished, service.store, run_id):
-            break
-        await asyncio.sleep(min(pause, left))
-        pause = min(pause * 1.5, 0.25)
+    if wait:
+        await _finished(run_id, request, service, time.monotonic() + min(wait, LONGEST_WAIT_SECONDS))
     return await run_in_threadpool(runs.get_run, service.store, run_id)
+
+
+async def _finished(run_id: str, request: Request, service: Context, until: float) -> None:
+    closed, loop = asyncio.Event(), asyncio.get_running_loop()
+    pause, longest_pause = (0.005, 0.1) if service.store.embedded else (2.0, 2.0)  # SQLite gives no notices.
+
+    def wake() -> None:
+        loop.call_soon_threadsafe(closed.set)
+
+    with service.notices.of(run_id, wake):
+        while not await run_in_threadpool(runs.is_finished, service.store, run_id):
+            if (left := until - time.monotonic()) <= 0 or await request.is_disconnected():
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(closed.wait(), min(pause, left))
+            closed.clear()
+            pause = min(pause * 1.3, longest_pause)
 
 
 @router.post("/{run_id}/cancel")

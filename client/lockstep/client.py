@@ -50,7 +50,7 @@ class Client:
     ) -> Accepted:
         """Starts a run. A case's tensors may be NumPy arrays. A retry never makes a second run.
 
-        `more` are the request's other fields: `baseline`, `known_failures`, `partial`, `callback` and `upload`.
+        `more` are the request's other fields: `baseline`, `known_failures`, `partial`, `reuse`, `callback`, `upload`.
         """
         fields = {"suite": suite, "labels": labels or {}, "deadline": deadline, **more}
         request = run_request({"cases": list(cases), "backends": _listed(backends), **fields})

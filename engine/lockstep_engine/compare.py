@@ -1,5 +1,7 @@
 """One tensor held against another, element by element."""
 
+import math
+
 import numpy as np
 
 from lockstep_engine.spread import SpreadCounter
@@ -34,6 +36,9 @@ def compare(
     for start in range(0, actual.size, CHUNK):
         got, wanted = (side[start : start + CHUNK] for side in flat)
         with np.errstate(all="ignore"):
+            if actual.size > CHUNK and (largest := _if_plainly_close(got, wanted, rule)):
+                max_abs, max_rel, max_ulp = max(max_abs, largest[0]), max(max_rel, largest[1]), max(max_ulp, largest[2])
+                continue
             errors = errors_of(got, wanted, type_.element, rule, any_nan)
             if is_float and not errors.measured.all():
                 nans += np.isnan(got).sum(), np.isnan(wanted).sum()
@@ -63,6 +68,27 @@ def compare(
             "spread": _spread(actual, expected, rule, any_nan) if differing else None,
         }
     )
+
+
+def _if_plainly_close(got: Array, wanted: Array, rule: Rule) -> tuple[float, float, int] | None:
+    """The largest errors, if one bound holds for every element. That is the usual case, and needs no wider type."""
+    if got.dtype not in (np.float32, np.float64) or rule.min_ulp:
+        return None
+    a, e = (side.view(f"i{side.itemsize}") for side in (got, wanted))
+    # Floats of one sign that are under a binade apart subtract exactly.
+    if (a ^ e).min() < 0 or (ulp := int(np.abs(a - e).max())) >= 2 ** np.finfo(got.dtype).nmant:
+        return None
+    gaps = np.abs(got - wanted)
+    if not math.isfinite(gap := float(gaps.max())):
+        return None
+    relative = float(np.fmax.reduce(np.divide(gaps, np.abs(wanted), out=gaps), initial=0)) if ulp else 0.0
+    bounded = [
+        (ulp, 0),
+        (ulp, rule.ulp),
+        (gap, rule.abs),
+        (relative * (1 + 2**-20), rule.rel),
+    ]  # The quotient was rounded.
+    return (gap, relative, ulp) if any(bound is not None and error <= bound for error, bound in bounded) else None
 
 
 def _spread(actual: Array, expected: Array, rule: Rule, any_nan: bool) -> Spread:

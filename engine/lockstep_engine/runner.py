@@ -14,6 +14,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import lockstep_engine
+import lockstep_schemas
 from lockstep_engine import host, isolation, xla
 from lockstep_engine.backends import Setup, set_up
 from lockstep_engine.judge import judge
@@ -61,8 +63,17 @@ def fingerprint(backend: Setup, device: xla.Device) -> Fingerprint:
         driver=", ".join(str(each) for each in drivers if each),
         flags=" ".join(value if name == "XLA_FLAGS" else f"{name}={value}" for name, value in flags.items()),
         plugin_digest=plugin_digest,
+        engine=_own_digest(),
         confinement=isolation.confinement(),
     )
+
+
+def _own_digest() -> str:
+    """A result is reused only under the same rules, and a version's number does not change with every edit."""
+    folders = (Path(each.__path__[0]) for each in (lockstep_engine, lockstep_schemas))
+    return hashlib.sha256(
+        b"".join(file.read_bytes() for each in folders for file in sorted(each.rglob("*.py")))
+    ).hexdigest()[:12]
 
 
 def _be_expendable() -> None:

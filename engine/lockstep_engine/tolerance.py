@@ -12,6 +12,7 @@ RELATIVE = {"f64": 1e-10, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
 RELATIVE_AFTER_MATMUL = {"cuda": 1e-2, "rocm": 1e-2, "tpu": 4e-2}
 """For f32, where the hardware rounds a matmul's operands to TF32 or bf16. The figures are from simulation."""
 
+_MOST_COPIED = 2**22
 _MATMULS = ("dot", "dot_general", "convolution", "dynamic_conv")
 
 
@@ -48,11 +49,42 @@ def _all_high(precisions: ir.ArrayAttr) -> bool:
 
 
 def _median_magnitude(values: Array) -> float:
-    with np.errstate(invalid="ignore"):
-        magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
-    if not magnitudes.size:
-        return 0.0
-    middle = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
-    magnitudes.view(f"u{magnitudes.itemsize}").partition(middle)  # Positive floats sort as their bits do.
-    low, high = map(float, magnitudes[middle])
+    """Of those that are finite and not zero."""
+    if values.size > _MOST_COPIED:
+        middle = _middle_by_digits(values)
+    elif (magnitudes := _magnitudes(values)).size:
+        places = [(magnitudes.size - 1) // 2, magnitudes.size // 2]
+        magnitudes.partition(places)
+        middle = magnitudes[places].tolist()
+    else:
+        middle = [0, 0]
+    low, high = map(float, np.array(middle, f"u{values.itemsize}").view(values.dtype))
     return low + (high - low) / 2  # Their sum can overflow, and an infinite bound passes anything.
+
+
+def _magnitudes(values: Array) -> Array:
+    """As their bits, which sort as they do."""
+    unsigned = np.dtype(f"u{values.itemsize}")
+    bits: Array = values.view(unsigned) & (np.iinfo(unsigned).max >> 1)
+    counted: Array = bits[(bits != 0) & (bits < np.array(np.inf, values.dtype).view(unsigned))]
+    return counted
+
+
+def _middle_by_digits(values: Array) -> list[int]:
+    """The two middle magnitudes, found 16 bits at a time, without a copy of the tensor."""
+    prefixes, ranks = [0, 0], list[int]()
+    for shift in range(8 * values.itemsize - 16, -1, -16):
+        counts = {prefix: np.zeros(2**16, int) for prefix in prefixes}
+        for chunk in np.nditer(values, ["external_loop", "buffered"], buffersize=_MOST_COPIED // 16):
+            digits = _magnitudes(np.asarray(chunk)) >> shift
+            for prefix, tally in counts.items():
+                under = digits[digits >> 16 == prefix] & 0xFFFF if ranks else digits
+                tally += np.bincount(under.astype(np.intp), minlength=2**16)
+        if not ranks and not (total := int(counts[0].sum())):
+            return [0, 0]
+        ranks = ranks or [(total - 1) // 2, total // 2]
+        for side, prefix in enumerate(prefixes):
+            digit = int(np.searchsorted(np.cumsum(counts[prefix]), ranks[side], side="right"))
+            ranks[side] -= int(counts[prefix][:digit].sum())
+            prefixes[side] = prefix << 16 | digit
+    return prefixes

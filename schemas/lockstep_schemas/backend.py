@@ -1,5 +1,6 @@
 """Backends and their workers, as the service reports them."""
 
+import hashlib
 import re
 from datetime import datetime
 
@@ -29,6 +30,8 @@ class Fingerprint(Reported):
     """`XLA_FLAGS`, and the like, as the runner saw them."""
     plugin_digest: str | None = None
     """SHA-256 of the PJRT plugin. The CPU has none: it is part of jaxlib."""
+    engine: str | None = None
+    """A digest of the code with which Lockstep judges."""
     confinement: str = "none"
     """What its runner is kept from: `no network`, `no writing` outside its scratch folder, both or `none`."""
 
@@ -36,6 +39,10 @@ class Fingerprint(Reported):
     def versions(self) -> dict[str, str | None]:
         """All but the confinement, which decides no bits."""
         return self.model_dump(exclude={"confinement"})
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(str(self.versions).encode()).hexdigest()[:32]
 
 
 class Worker(Reported):

@@ -144,6 +144,8 @@ class ResultSummary(Finding):
     """The reason of the known failure that lists it, once its run has finished. With a pass, that is unexpected."""
     worse: bool = False
     """Than in its run's baseline, once the run has finished."""
+    reused: bool = False
+    """It was not computed for this run, but taken over from an earlier one."""
 
     @property
     def is_unexpected_pass(self) -> bool:

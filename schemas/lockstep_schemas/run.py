@@ -36,6 +36,8 @@ class RunRequest(Written):
     known_failures: Annotated[list[KnownFailure], Field(max_length=200_000)] = []
     partial: StrictBool = False
     """It has only some of its suite's cases, so it is never a baseline."""
+    reuse: StrictBool = False
+    """Take over the results that the same cases already have on the same builds, in place of running them."""
     callback: Callback | None = None
     upload: dict[BackendName, BackendName] | None = None
     """If the submitter runs the cases itself and uploads the results: the platform of each backend."""

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from lockstep_schemas.known_failures import KnownFailure, KnownFailures
 from lockstep_schemas.result import Verdict
-from lockstep_store import blobs, callbacks
+from lockstep_store import blobs, callbacks, notices, reuse
 from lockstep_store.changes import changes_between
 from lockstep_store.clock import now
 from lockstep_store.rates import rates_of
@@ -48,7 +48,10 @@ def close(connection: Connection, number: int) -> None:
     connection.execute(insert(run_rates).values(run=number, rates=rates_of(connection, run).model_dump_json()))
     connection.execute(delete(jobs).where(jobs.c.run == number))  # References that nobody waits for any more.
     connection.execute(delete(references).where(references.c.run == number))
+    if not run.uploaded:
+        reuse.offer(connection, number)
     callbacks.announce(connection, number)
+    notices.announce(connection, run.id)
 
 
 def fingerprints_of(connection: Connection, run: int) -> dict[str, list[dict[str, str | None]]]:

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, sel
 from lockstep_schemas.result import Finding, Outcome, Verdict
 from lockstep_store.clock import now
 from lockstep_store.closing import close
+from lockstep_store.reuse import build_of
 from lockstep_store.tables import cases, jobs, reference_tensors, references, results, runs
 
 _LOCK = select(runs.c.number).where(runs.c.number == bindparam("run")).with_for_update(key_share=True)
@@ -34,7 +35,7 @@ def result_row(outcome: Outcome, **place: Any) -> dict[str, Any]:
     """The gist goes into columns, to be listed and filtered, and the rest into `detail`."""
     detail = outcome.model_dump(mode="json")
     gist = {field: detail.pop(field) for field in Finding.model_fields}
-    return {"worker": None, **place, **gist, "detail": detail}
+    return {"worker": None, "build": build_of(outcome), "reused": False, **place, **gist, "detail": detail}
 
 
 def record(connection: Connection, run: int, rows: Sequence[dict[str, Any]]) -> None:

@@ -79,6 +79,12 @@ def is_served_from(store: Store, backend: str, host: str) -> bool:
         )
 
 
+def live_fingerprints(connection: Connection, queue: str) -> set[str]:
+    """Their digests."""
+    found = connection.scalars(select(workers.c.fingerprint).where(workers.c.queue == queue, is_live))
+    return {Fingerprint.model_validate(each).digest for each in found}
+
+
 def platforms(connection: Connection) -> dict[str, str]:
     """The platform of each backend that a run may name."""
     in_service = select(backends).where(backends.c.retired_at.is_(None)).order_by(backends.c.name)
@@ -98,7 +104,7 @@ def list_backends(store: Store) -> list[Backend]:
                     name=name,
                     platform=platform,
                     workers=pool,
-                    mixed=len({str(worker.fingerprint.versions) for worker in pool}) > 1,
+                    mixed=len({worker.fingerprint.digest for worker in pool}) > 1,
                     queued=counts.get((name, False), 0),
                     running=counts.get((name, True), 0),
                 )

@@ -23,7 +23,18 @@ _URGENCY = case(
     (results.c.verdict == Verdict.FAIL, 4),  # A wrong value is worse than a refusal.
     else_=3,
 )
-_CELL = ("id", "position", "backend", "verdict", "folded", "nondeterministic", "known", "worse", "outputs_digest")
+_CELL = (
+    "id",
+    "position",
+    "backend",
+    "verdict",
+    "folded",
+    "nondeterministic",
+    "known",
+    "worse",
+    "reused",
+    "outputs_digest",
+)
 _GIST = 160
 
 

@@ -17,7 +17,7 @@ from lockstep_store.runs import run_row
 from lockstep_store.tables import cases, results, runs
 
 _SUMMARIES = select(
-    *results.c[("id", "position", "backend", "finished_at", "known", "worse", *Finding.model_fields)],
+    *results.c[("id", "position", "backend", "finished_at", "known", "worse", "reused", *Finding.model_fields)],
     runs.c.id.label("run"),
     cases.c.name.label("case"),
 ).select_from(results.join(cases).join(runs))

@@ -1,5 +1,7 @@
 """Accepting a run: it, its cases and its jobs are stored in one transaction."""
 
+import functools
+import json
 import secrets
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ from lockstep_schemas.refusals import Conflict, Invalid
 from lockstep_schemas.result import Outcome, Verdict
 from lockstep_schemas.run import RunRequest
 from lockstep_schemas.tensor import digest
-from lockstep_store import blobs, callbacks, fleet, specs
+from lockstep_store import blobs, callbacks, fleet, reuse, specs
 from lockstep_store.changes import baseline_for
 from lockstep_store.clock import now
 from lockstep_store.closing import LISTED_FAILURES
@@ -87,25 +89,33 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
         blobs.put(connection, data)
         if request.labels:
             connection.execute(insert(labels), [{"run": run, "key": k, "value": v} for k, v in request.labels.items()])
-        connection.execute(
-            insert(cases),
-            [
-                {
-                    "run": run,
-                    "position": position,
-                    "name": name,
-                    "spec": {**spec, "timeout": case.timeout or limits.job_seconds},
-                }
-                for position, (name, case, spec) in enumerate(zip(request.names, request.cases, packed, strict=True))
-            ],
+        timed = (
+            {**spec, "timeout": case.timeout or limits.job_seconds}
+            for case, spec in zip(request.cases, packed, strict=True)
+        )
+        rows = [
+            {
+                "run": run,
+                "position": position,
+                "name": name,
+                "spec": spec,
+                "digest": digest(json.dumps(spec, sort_keys=True).encode()),
+            }
+            for position, (name, spec) in enumerate(zip(request.names, timed, strict=True))
+        ]
+        connection.execute(insert(cases), rows)
+        live = functools.cache(
+            lambda name: fleet.live_fingerprints(connection, fleet.queue_name(name, origin.private_to))
         )
         for backend, platform in platforms.items():
-            queue = fleet.queue_name(backend, run_id if request.upload else origin.private_to)
             names = enumerate(request.names)
             chosen = {
                 at: request.cases[at] for at, name in names if origin.only is None or (name, backend) in origin.only
             }
-            _enqueue(connection, run, chosen, backend, platform, queue)
+            taken = reuse.taken_over(connection, run, backend, live) if request.reuse and not request.upload else {}
+            queue = fleet.queue_name(backend, run_id if request.upload else origin.private_to)
+            _enqueue(connection, run, {at: chosen[at] for at in chosen if at not in taken}, backend, platform, queue)
+            record(connection, run, [taken[at] for at in sorted(taken)])
     return run_id
 
 

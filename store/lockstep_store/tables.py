@@ -127,6 +127,7 @@ cases = Table(
     Column("position", Integer, primary_key=True),
     Column("name", Text, nullable=False),
     Column("spec", JSON, nullable=False),
+    Column("digest", Text, nullable=False),  # Of the spec.
     Column("ops", Text),  # With spaces between, as the first backend to load the module found them.
     Column("types", Text),
     Index(None, "name", "run"),
@@ -201,6 +202,8 @@ results = Table(
     Column("folded", Boolean, nullable=False),
     Column("nondeterministic", Boolean, nullable=False),
     Column("known", Text),
+    Column("build", Text),  # What computed it, if it may be reused: see `reuse.build_of`.
+    Column("reused", Boolean, nullable=False),
     Column("worse", Boolean, nullable=False, server_default=false()),
     Column("inputs_digest", Text),
     Column("outputs_digest", Text),
@@ -211,4 +214,14 @@ results = Table(
     Index(None, "run", "id"),
     Index(None, "run", "backend", "verdict"),
     sqlite_autoincrement=True,
+)
+
+# The latest result that each case has on each build.
+reusable = Table(
+    "reusable",
+    metadata,
+    Column("case_digest", Text, primary_key=True),
+    Column("backend", Text, primary_key=True),
+    Column("build", Text, primary_key=True),
+    Column("result", ForeignKey("results.id", ondelete="CASCADE"), nullable=False, index=True),
 )

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep_engine import mlir, xla
+from lockstep_engine import mlir, tolerance, xla
 from lockstep_engine.compare import compare
 from lockstep_engine.tolerance import default_rule, f32_bound
 from lockstep_schemas.comparison import Comparison, Rule
@@ -165,3 +165,44 @@ def test_a_failure_keeps_how_large_its_errors_are_and_where():
     assert (spread.ulps, spread.cell) == ([48 * 96 - 5, 0, 0, 4], (2, 2))
     assert (spread.heat[0][:2], spread.heat[-1][-2:], set(spread.heat[1])) == ("90", "03", {"0"})
     assert compare(expected, expected, Rule(source="case"), subject="it").spread is None
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("bounds", [{"rel": 1e-5}, {"ulp": 3}, {"abs": 1e-5}, {"bitwise": True}, {}])
+@pytest.mark.parametrize(
+    ("got", "wanted"),
+    [
+        (1, 1),
+        (1 + 2**-23, 1),
+        (1.1, 1),
+        (-0.0, 0.0),
+        (1e-44, 0),
+        (np.nan, np.nan),
+        (np.nan, 1),
+        (np.inf, 3.4028235e38),
+        (-1, 1),
+    ],
+)
+def test_an_element_is_judged_alike_alone_and_in_a_large_tensor(dtype, bounds, got, wanted):
+    rule = Rule(source="case", **bounds)
+    alone, amid = (
+        compare(*(np.array([*[2] * others, each], dtype) for each in (got, wanted)), rule, subject="it")
+        for others in (1, 2**16 + 5)
+    )
+    assert (amid.differing, amid.max_abs, amid.max_ulp, amid.nans) == (
+        alone.differing,
+        alone.max_abs,
+        alone.max_ulp,
+        alone.nans,
+    )
+    assert amid.max_rel == pytest.approx(alone.max_rel)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("size", [1000, 1001])
+def test_the_median_of_a_large_tensor_is_found_without_copying_it(dtype, size, monkeypatch):
+    values = np.concatenate([np.random.RandomState(size).standard_normal(size), [0, np.nan, np.inf]]).astype(dtype)
+    copied = default_rule(values)
+    monkeypatch.setattr(tolerance, "_MOST_COPIED", 160)
+    assert default_rule(values) == copied
+    assert copied.rel_floor[0] == pytest.approx(np.median(np.abs(values[:size].real.astype(np.float64))))

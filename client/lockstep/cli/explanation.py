@@ -88,6 +88,7 @@ def _provenance(result: Result) -> Iterator[str]:
         "inputs": drawn and f"generated; seed {drawn.seed}, {drawn.distribution}, iterations {drawn.iterations}",
         "module": result.route and _ROUTES[result.route],
         "repeated": result.repeats and f"{result.repeats.runs} times",
+        "reused": result.reused and "from an earlier run on the same build",
         "known failure": result.known,
         "uploaded by": result.uploaded_by,
         "lifted": result.lifted and f"{result.lifted} of its constants became the last inputs",

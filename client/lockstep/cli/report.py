@@ -116,6 +116,7 @@ def _needs_a_look(row: Row) -> bool:
         each.verdict not in (Verdict.PASS, Verdict.SKIPPED, *_NEVER_RAN)
         or each.folded
         or each.known
+        or each.worse
         or each.nondeterministic
         for each in row.values()
     )
@@ -160,6 +161,8 @@ def _notes(results: list[ResultSummary], unexplained: int) -> list[str]:
     ]
     if any(each.folded for each in results):
         notes.append("folded: the compiler reduced the program to constants, so no kernel was tested")
+    if reused := sum(each.reused for each in results):
+        notes.append(f"{reused:,} results were reused from earlier runs on the same builds")
     if unexplained:
         notes.append(f"{unexplained:,} more failures are not explained here; --all explains them")
     return notes

@@ -78,6 +78,9 @@ def run(
         str | None,
         _filing(metavar="URL", help="The server posts the outcome there, signed with LOCKSTEP_CALLBACK_SECRET."),
     ] = None,
+    reuse: Annotated[
+        bool, typer.Option("--reuse", help="Take over results that these cases have on the same builds.")
+    ] = False,
     deadline: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="After this, what is left ends as unavailable.")
     ] = None,
@@ -112,6 +115,7 @@ def run(
             "known_failures": known_failures.read(known, may_be_new=update) if known else [],
             "partial": is_partial or len(cases) < len(found),
             "callback": callback and {"url": callback, "secret": os.environ.get("LOCKSTEP_CALLBACK_SECRET") or None},
+            "reuse": reuse,
             "deadline": deadline,
         }
     )

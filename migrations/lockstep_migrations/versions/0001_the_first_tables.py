@@ -74,6 +74,7 @@ def upgrade() -> None:
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("spec", sa.JSON(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("ops", sa.Text(), nullable=True),
         sa.Column("types", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["run"], ["runs.number"]),
@@ -183,6 +184,8 @@ def upgrade() -> None:
         sa.Column("nondeterministic", sa.Boolean(), nullable=False),
         sa.Column("known", sa.Text(), nullable=True),
         sa.Column("worse", sa.Boolean(), server_default=sa.false(), nullable=False),
+        sa.Column("build", sa.Text(), nullable=True),
+        sa.Column("reused", sa.Boolean(), nullable=False),
         sa.Column("inputs_digest", sa.Text(), nullable=True),
         sa.Column("outputs_digest", sa.Text(), nullable=True),
         sa.Column("detail", sa.JSON(), nullable=False),
@@ -196,3 +199,13 @@ def upgrade() -> None:
     )
     op.create_index("results_run_backend_verdict_idx", "results", ["run", "backend", "verdict"])
     op.create_index("results_run_id_idx", "results", ["run", "id"])
+    op.create_table(
+        "reusable",
+        sa.Column("case_digest", sa.Text(), nullable=False),
+        sa.Column("backend", sa.Text(), nullable=False),
+        sa.Column("build", sa.Text(), nullable=False),
+        sa.Column("result", ID, nullable=False),
+        sa.ForeignKeyConstraint(["result"], ["results.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("case_digest", "backend", "build"),
+    )
+    op.create_index("reusable_result_idx", "reusable", ["result"])
