@@ -3,6 +3,8 @@
 No foreign key guards a blob, so an orphan is condemned first and deleted later. In between, the pruner waits for the
 transactions that were putting blobs, and looks for references again. A `blobs.put` from before the condemnation has
 its reference found by that second look, and one from after it lifts the condemnation.
+
+A reused result is copied without a put. Its original is locked until the copy commits, and so still has its blobs.
 """
 
 import re
@@ -45,7 +47,7 @@ def impatient_write(store: Store) -> Iterator[Connection]:
         yield connection
 
 
-class Search:
+class _Search:
     """Narrows some digests down to those that no run refers to."""
 
     def __init__(
@@ -108,14 +110,14 @@ def remove(store: Store, checkpoint: Checkpoint) -> Iterator[int]:
             yield from sizes
 
 
-def _searches(store: Store, checkpoint: Checkpoint, ignored_runs: Collection[str] = ()) -> Iterator[Search]:
+def _searches(store: Store, checkpoint: Checkpoint, ignored_runs: Collection[str] = ()) -> Iterator[_Search]:
     query, after = select(blobs.c.digest).order_by(blobs.c.digest).limit(DIGESTS_IN_MEMORY), ""
     while True:
         with store.read() as connection:
             digests = connection.scalars(query.where(blobs.c.digest > after)).all()
         if not digests:
             return
-        search, after = Search(store, digests, checkpoint, ignored_runs), digests[-1]
+        search, after = _Search(store, digests, checkpoint, ignored_runs), digests[-1]
         search.look()
         yield search
 

@@ -100,13 +100,18 @@ def _is_an_old_delivery(cutoff: datetime) -> ColumnElement[bool]:
     return (deliveries.c.created_at < cutoff) & ~_is_pending & ~was_tried_since
 
 
+def _is_a_former_worker(cutoff: datetime) -> ColumnElement[bool]:
+    """One that is only silent may be suspended. It would wake, claim jobs, and be unable to store their results."""
+    return workers.c.stopped & (workers.c.seen_at < cutoff)
+
+
 def _foresee(store: Store, plan: _Plan, checkpoint: Checkpoint) -> Pruned:
     pruned = Pruned(runs=len(plan.doomed), results=sum(plan.doomed.values()))
     with store.read() as connection:
         logged = select(runs.c.id, func.count(), func.count().filter(_is_an_old_delivery(plan.cutoff)))
         for run, total, old in connection.execute(logged.select_from(deliveries.join(runs)).group_by(runs.c.id)):
             pruned.deliveries += total if run in plan.doomed else old
-        for worker in connection.scalars(select(workers.c.id).where(workers.c.seen_at < plan.cutoff)).all():
+        for worker in connection.scalars(select(workers.c.id).where(_is_a_former_worker(plan.cutoff))).all():
             checkpoint()
             served = select(runs.c.id).where(runs.c.number.in_(select(results.c.run).filter_by(worker=worker)))
             pruned.workers += all(run in plan.doomed for run in connection.scalars(served).all())
@@ -139,7 +144,7 @@ def _carry_out(store: Store, plan: _Plan, checkpoint: Checkpoint) -> Pruned:
     has_a_log = exists().where(deliveries.c.endpoint == endpoints.c.number)
     delete_all(endpoints.c.number, (endpoints.c.deleted_at < plan.cutoff) & ~has_a_log)
     has_results = exists().where(results.c.worker == workers.c.id)
-    pruned.workers = delete_all(workers.c.id, (workers.c.seen_at < plan.cutoff) & ~has_results)
+    pruned.workers = delete_all(workers.c.id, _is_a_former_worker(plan.cutoff) & ~has_results)
     return pruned
 
 

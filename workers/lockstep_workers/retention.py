@@ -4,10 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from pydantic import Field
 
+from lockstep_schemas.refusals import Conflict
 from lockstep_schemas.settings import FromEnvironment
 from lockstep_store.database import Store
 from lockstep_store.pruning import prune
@@ -44,10 +45,15 @@ def pruning(store: Store) -> Iterator[None]:
 
     def prune_if_due() -> None:
         nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + settings.prune_seconds
-            with suppress(_Stopped):
-                log.info("pruned %s", prune(store, days, checkpoint=checkpoint))
+        if time.monotonic() < due:
+            return
+        try:
+            log.info("pruned %s", prune(store, days, checkpoint=checkpoint))
+            due = time.monotonic() + settings.prune_seconds  # A pass that fails stays due.
+        except Conflict as error:
+            log.warning("pruning: %s", error)
+        except _Stopped:
+            pass
 
     log.info("runs are pruned %d days after they finish", days)
     with every(min(_LOOK_SECONDS, settings.prune_seconds), "pruning", prune_if_due):
