@@ -1,21 +1,22 @@
 """How a server or a worker logs: as text or as JSON, and with no secrets."""
 
+import functools
 import json
 import logging
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from lockstep.cli.settings import Settings
 from lockstep_schemas.settings import FromEnvironment
 
 _HIDDEN = "[hidden]"
 _EXTRAS = ("run", "job", "backend", "verdict")
+_WITH_PASSWORDS = ("PGPASSWORD", "LOCKSTEP_DATABASE_URL", "LOCKSTEP_BROKER_URL")
 # The first group of each is hidden.
 _SHAPES = (
     r"lockstep_([\w-]{20,})",
@@ -23,7 +24,7 @@ _SHAPES = (
     r"\bBearer ([\w.~+/=-]{16,})",
     r"://[^\s/:]*:(\S{1,1000})@",
     r"""https?://[^\s?]{1,2000}\?([^\s"']+)""",  # Some receivers take a token in the query.
-    r"""(?i)(?:secret|password)\\?["']?(?:=|: ?(?=b?\\?["']))(b?"[^"\n]*"|b?'[^'\n]*'|[^\s&,)}]+)""",
+    r"""(?i)(?:secret|password)\\?["']?(?:=|: ?(?=b?\\?["']))(b?(["'])(?:\\.|[^\\\n])*?\2|[^\s&,)}]+)""",
     # A callback's secret need have no prefix, so all is hidden where SQLAlchemy, PostgreSQL or Pydantic quotes values.
     r"\[parameters: (.*)\]",
     r"Failing row contains (.*)",
@@ -40,30 +41,31 @@ class _LogSettings(FromEnvironment, env_prefix="LOCKSTEP_"):
     log_format: Literal["text", "json"] = "text"
 
 
-class Redactor:
-    """Hides what has the shape of a secret, and these passwords wherever they stand."""
-
-    def __init__(self, passwords: Iterable[str]) -> None:
-        known = [
-            f"({re.escape(each)})" if len(each) >= _LEAST_DISTINCT else rf"(?<!\w)({re.escape(each)})(?!\w)"
-            for each in set(passwords)
-            if each
-        ]
-        self._patterns = [re.compile(pattern) for pattern in (*_SHAPES, *known)]
-
-    def __call__(self, text: str) -> str:
-        # All are found before any is replaced, since hiding one secret can spoil the shape of another.
-        spans = sorted(found.span(1) for pattern in self._patterns for found in pattern.finditer(text))
-        parts: list[str] = []
-        done = 0
-        for start, end in spans:
-            if start > done or not parts:
-                parts += text[done:start], _HIDDEN
-            done = max(done, end)
-        return "".join([*parts, text[done:]])
+def redacted(text: str) -> str:
+    """Hides what has the shape of a secret, and this process's own passwords wherever they stand."""
+    # All are found before any is replaced, since hiding one secret can spoil the shape of another.
+    patterns = _patterns(*(os.environ.get(name, "") for name in _WITH_PASSWORDS))
+    spans = sorted(found.span(1) for pattern in patterns for found in pattern.finditer(text))
+    parts: list[str] = []
+    done = 0
+    for start, end in spans:
+        if start > done or not parts:
+            parts += text[done:start], _HIDDEN
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
 
 
-def passwords_in(url: str) -> Iterator[str]:
+@functools.cache
+def _patterns(password: str, *urls: str) -> list[re.Pattern[str]]:
+    own = [
+        f"({re.escape(each)})" if len(each) >= _LEAST_DISTINCT else rf"(?<!\w)({re.escape(each)})(?!\w)"
+        for each in {password}.union(*map(_passwords_in, urls))
+        if each
+    ]
+    return [re.compile(pattern) for pattern in (*_SHAPES, *own)]
+
+
+def _passwords_in(url: str) -> Iterator[str]:
     """In each spelling that a library may repeat. No URL parser is used: a malformed URL is the likeliest to be."""
     written = re.findall(r"^[^:]*://[^:]*:(.*)@", url, re.DOTALL) + re.findall(r"password=([^&]+)", url)
     for password in written:
@@ -73,57 +75,42 @@ def passwords_in(url: str) -> Iterator[str]:
 
 
 class _JsonLines(logging.Formatter):
-    def __init__(self, redact: Redactor) -> None:
-        super().__init__()
-        self._redact = redact
-
     def format(self, record: logging.LogRecord) -> str:
-        line: dict[str, object] = {
+        line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **{name: getattr(record, name, None) for name in _EXTRAS},
+            "exception": record.exc_text,
+            "stack": record.stack_info,
         }
-        for name in _EXTRAS:
-            if (value := getattr(record, name, None)) is not None:
-                line[name] = value if isinstance(value, int) else self._redact(str(value))
-        traces = {"exception": record.exc_text, "stack": record.stack_info}
-        return json.dumps(line | {name: text for name, text in traces.items() if text})
+        return json.dumps({name: value for name, value in line.items() if value is not None}, default=str)
 
 
 def configure() -> None:
-    settings = Settings.read()
-    urls = filter(None, (settings.database_url, settings.broker_url))
-    redact = Redactor([os.environ.get("PGPASSWORD", ""), *(each for url in urls for each in passwords_in(url))])
     handler = logging.StreamHandler()
     if _LogSettings.read().log_format == "json":
-        handler.setFormatter(_JsonLines(redact))
+        handler.setFormatter(_JsonLines())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     for name in ("lockstep", "lockstep_api", "lockstep_workers"):
         logging.getLogger(name).setLevel(logging.INFO)
-    _redact_records(redact)
+    logging.setLogRecordFactory(_redacted_record)
     _log_what_python_would_print()
 
 
-def _redact_records(redact: Redactor) -> None:
-    """As each is made, and not in our handler, since Celery gives some loggers handlers of their own."""
-    make = logging.getLogRecordFactory()
-
-    def redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
-        record = make(*arguments, **options)
-        if record.args and (record.name or "").startswith("sqlalchemy.engine"):
-            record.msg, record.args = _HIDDEN, None  # Bound parameters and rows. A statement has no arguments.
-        try:
-            message = record.getMessage()
-        except Exception:  # A handler would print the arguments as they are.
-            message = f"a message at {record.pathname}:{record.lineno} does not fit its arguments"
-        record.msg, record.args = redact(message), None
-        if record.exc_info:
-            record.exc_text, record.exc_info = redact(logging.Formatter().formatException(record.exc_info)), None
-        record.stack_info = record.stack_info and redact(record.stack_info)
-        return record
-
-    logging.setLogRecordFactory(redacted)
+def _redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+    """As each is made, and not in our handler, since a library may give its loggers handlers of their own."""
+    record = logging.LogRecord(*arguments, **options)
+    try:
+        message = record.getMessage()
+    except Exception:  # A handler would print the arguments as they are.
+        message = f"a message at {record.pathname}:{record.lineno} does not fit its arguments"
+    record.msg, record.args = redacted(message), None
+    if record.exc_info:
+        record.exc_text, record.exc_info = redacted(logging.Formatter().formatException(record.exc_info)), None
+    record.stack_info = record.stack_info and redacted(record.stack_info)
+    return record
 
 
 def _log_what_python_would_print() -> None:
