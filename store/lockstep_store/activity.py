@@ -83,8 +83,8 @@ def _recent(connection: Connection, backend: str, since: datetime) -> BackendAct
         crashed = select(results.c.stage, func.count()).where(is_recent, results.c.verdict == Verdict.CRASH)
         for stage, count in connection.execute(crashed.group_by(results.c.stage)):
             found.crashes[stage or "unknown"] += count
-    # Only workers' results: an upload could name any number of stages, and each would be a series.
-    latest = select(results.c.detail).where(is_recent, results.c.worker.is_not(None))
+    # An upload could name any number of stages, each a series, and a reused result has the timings of its original.
+    latest = select(results.c.detail).where(is_recent, results.c.worker.is_not(None), ~results.c.reused)
     sample = latest.order_by(results.c.finished_at.desc()).limit(TIMED_RESULTS).subquery()
     for timings in connection.scalars(select(sample.c.detail["timings"])):
         for stage, seconds in timings.items():
