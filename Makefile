@@ -13,7 +13,7 @@ run: .venv/installed
 	LOCKSTEP_HOME=.venv/lockstep LOCKSTEP_SERVER= $(BIN)/lockstep run examples $(BACKENDS:%=--backend %) || [ $$? = 1 ]
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -39,7 +39,9 @@ $(BIN)/pip:
 
 # NVIDIA's and Google's compilers, OpenXLA's CPU plugin and an older jax: 2 GB. Without them, their tests are skipped.
 compilers: .venv/installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda-aot,tpu-aot]' xla-cpu-pjrt
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda-aot]' xla-cpu-pjrt
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[tpu-aot]' \
+		|| echo 'libtpu could not be installed, so tpu-aot is NOT TESTED here' >&2
 	$(BIN)/python -m venv .venv/old-jax
 	.venv/old-jax/bin/pip install --quiet jax==0.10.2
 

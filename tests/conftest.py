@@ -23,7 +23,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("device"):
         if obstacle := BUILT_INS[mark.args[0]].obstacle():
-            lacking(obstacle, installable=mark.args[0] in ("cuda-aot", "tpu-aot"))
+            lacking(obstacle, installable=mark.args[0] == "cuda-aot")  # Not every package index has libtpu.
 
 
 def lacking(reason, *, installable=True):

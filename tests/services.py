@@ -124,7 +124,8 @@ class Postgres(Server):
 
 
 @contextmanager
-def postgres(bin_folder):
+def postgres(bin_folder, *, durable=False):
+    """Tests need not wait for the disk."""
     server = Postgres()
     with tempfile.TemporaryDirectory(prefix="lockstep-postgres-") as folder:
         options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": {"LC_ALL": "C", "PATH": os.defpath}}
@@ -137,7 +138,8 @@ def postgres(bin_folder):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         initdb = [bin_folder / "initdb", "-D", "data", "-U", "lockstep", "-E", "UTF8", "--no-sync"]
         subprocess.run([*initdb, "--auth=scram-sha-256", f"--pwfile={password}"], check=True, **options)
-        command = [bin_folder / "postgres", "-D", "data", "-F", "-h", "127.0.0.1", "-p", str(server.port), "-k", ""]
+        command = [bin_folder / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(server.port), "-k", ""]
+        command += [] if durable else ["-F"]
         with server.running(command, stop=signal.SIGINT, stderr=subprocess.DEVNULL, **options):
             yield server
 

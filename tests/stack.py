@@ -52,9 +52,9 @@ class Stack:
         self.url, self.token, self.client, self.settings = url, token, client, settings
 
     @contextmanager
-    def worker(self, *arguments, **options):
+    def worker(self, *arguments, command=(LOCKSTEP,), **options):
         """Runs `lockstep worker`, once it is listed as live."""
-        command = [LOCKSTEP, "worker", *arguments]
+        command = [*command, "worker", *arguments]
         with services.process(command, env=environment(**self.settings), **options) as worker:
 
             def is_live():

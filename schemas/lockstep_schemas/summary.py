@@ -63,7 +63,7 @@ def _notes(run: Run, results: Sequence[ResultSummary], diff: Diff | None, public
         worse = f"**{diff.worse:,} got worse**" if diff.worse else "Nothing got worse"
         since = f"since {_link(diff.before, public_url)} on {_code(run.baseline.branch)}"
         yield f"{worse if run.conclusion else f'So far, {worse.lower()}'} {since}. Only what gets worse fails this run."
-    elif run.baseline:
+    elif run.baseline and run.worse is None:
         yield f"There is no baseline on {_code(run.baseline.branch)} yet, so every failure that is not known counts."
     if sender := uploader(run):
         yield f"Uploaded by {_code(sender)}: no worker of the service computed these results."

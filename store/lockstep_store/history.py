@@ -46,6 +46,7 @@ def diff(
         if against is None:
             branch = baseline or after.baseline_branch
             why = f"suite {after.suite!r} had no baseline on {branch!r} yet" if branch else "it names no baseline"
+            why = "its baseline was pruned" if after.worse is not None and not baseline else why
             raise Conflict(f"{run_id} has nothing to be compared with: {why}")
         before = run_row(connection, against)
         for run, name in ((after, backend), (before, against_backend)):

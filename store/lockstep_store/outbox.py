@@ -88,7 +88,8 @@ def payload_of(store: Store, lease: Lease, public_url: str) -> str:
     with store.read() as connection:
         row = run_row(connection, lease.run)
         (run,), pairs = described(connection, [row]), [(name, name) for name in row.backends]
-        changes = changes_between(connection, run_row(connection, row.baseline), row, pairs) if row.worse else []
+        before = row.worse and row.baseline and run_row(connection, row.baseline)
+        changes = changes_between(connection, before, row, pairs) if before else []
     made = payload(Event(lease.event), run, [each for each in changes if each.worse], public_url)
     keep = update(deliveries).where(deliveries.c.number == lease.delivery).returning(deliveries.c.payload)
     with store.write() as connection:

@@ -265,7 +265,7 @@ def test_a_token_is_stored_only_as_a_digest(store):
     with store.read() as connection:
         (row,) = connection.execute(select(tables.tokens))
     assert token.removeprefix("lockstep_") not in " ".join(map(str, row))
-    assert (tokens.holder(store, token), tokens.holder(store, row.digest)) == ("ci", None)
+    assert (tokens.holder(store, token).name, tokens.holder(store, row.digest)) == ("ci", None)
 
 
 def test_a_server_without_tokens_does_not_answer_other_sites(store):

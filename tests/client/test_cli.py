@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lockstep import Client, Invalid, NotFound
+from lockstep_schemas.backend import REFERENCES
 from tests.samples import ABORTS, DOUBLE, ROOT, failing, passing, spinning
 from tests.services import eventually, free_port, process
 from tests.stack import LOCKSTEP, environment, lockstep, serving
@@ -52,7 +53,8 @@ def test_a_failed_run_prints_the_matrix_and_explains_and_show_reads_it_back(wher
     assert run in lockstep("show", **where).stdout
     assert "converted between HLO and StableHLO" in lockstep("show", result, "--save", tmp_path / "out", **where).stdout
     assert np.load(tmp_path / "out/output-0.npy").tolist() == [2, 4, 6]
-    assert [each["name"] for each in json.loads(lockstep("backends", "--json", **where).stdout)["items"]] == ["cpu"]
+    listed = json.loads(lockstep("backends", "--json", **where).stdout)["items"]
+    assert {each["name"] for each in listed} == {"cpu", *REFERENCES}
 
 
 def test_json_is_one_document_in_the_order_of_the_cases(where, file_of):
@@ -138,7 +140,7 @@ def test_the_python_client_takes_and_gives_arrays(server):
 
 
 def test_the_python_example_in_the_manual_runs(server):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(import numpy.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
     done = subprocess.run(
         [sys.executable, "-c", example], env=environment(server=server), capture_output=True, text=True
     )

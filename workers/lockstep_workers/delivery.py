@@ -75,11 +75,13 @@ class _Courier:
         except Unreachable:
             answer = Answer(error="the server's database was unavailable")
         except Exception:
-            log.exception("delivering %s failed", lease.id)
+            log.exception("delivering %s failed", lease.id, extra={"run": lease.run})
             answer = Answer(error="this is a fault in Lockstep; the server's log has the details")
         if not answer.accepted:
             outcome = answer.error or f"it answered {answer.status_code}"
-            log.warning("%s to %s, attempt %d: %s", lease.id, lease.host, lease.attempt, outcome)
+            log.warning(
+                "%s to %s, attempt %d: %s", lease.id, lease.host, lease.attempt, outcome, extra={"run": lease.run}
+            )
         with surviving(f"logging {lease.id}"):  # If this fails, the lease runs out and the event goes again.
             await asyncio.to_thread(outbox.finish, self._store, lease, answer)
 

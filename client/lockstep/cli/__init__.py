@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, callbacks, comparing, compiler, doctor, operate, prune, run, show, tokens
+from lockstep.cli import backends, callbacks, comparing, compiler, doctor, logs, operate, prune, run, show, tokens
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -49,5 +49,5 @@ def main() -> None:
     try:
         app(prog_name="lockstep")
     except LockstepError as error:
-        print(f"lockstep: {printable(str(error))}", file=sys.stderr)
+        print(f"lockstep: {printable(logs.redacted(str(error)))}", file=sys.stderr)
         sys.exit(2)

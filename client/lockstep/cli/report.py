@@ -65,7 +65,7 @@ def print_run(source: Source, run: Run, results: list[ResultSummary], diff: Diff
             )
     if diff:
         print_diff(console, diff, every_row=every_row)
-    elif run.baseline:
+    elif run.baseline and run.worse is None:
         console.print(
             f"suite {run.suite} has no baseline on {run.baseline.branch} yet, so every failure counts", style="yellow"
         )

@@ -1,0 +1,46 @@
+"""`python -m benchmarks [NAME...] [--corpus FOLDER]` prints the figures of docs/speed.md. Exit 1: a target is missed."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # Before jax is imported, which would load whatever plugins are installed.
+
+from benchmarks import capacity, corpus, latency, pages, service, volume
+
+MEASURES = {
+    "corpus": lambda host, options: corpus.measure(host, options.corpus),
+    "served": lambda host, _: latency.served(host),
+    "embedded": lambda *_: latency.embedded(),
+    "accepting": lambda host, _: volume.accepting(host),
+    "comparing": lambda *_: volume.comparing(),
+    "querying": lambda host, _: volume.querying(host),
+    "memory": lambda host, _: capacity.memory(host),
+    "ceiling": lambda host, _: capacity.ceiling(host),
+    "pages": lambda host, _: pages.measure(host),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(MEASURES)}; by default all")
+    parser.add_argument("--corpus", type=Path, help="the folder stablehlo/testdata of StableHLO's repository")
+    options = parser.parse_args()
+    names = options.names or list(MEASURES)
+    if unknown := set(names) - set(MEASURES):
+        parser.error(f"there is no measure {', '.join(sorted(unknown))}")
+    if "corpus" in names and not options.corpus:
+        parser.error("the measure `corpus` needs --corpus")
+    has_missed = False
+    with tempfile.TemporaryDirectory() as os.environ["LOCKSTEP_HOME"], service.host() as host:
+        for name in names:
+            for row in MEASURES[name](host, options):
+                print(row, flush=True)
+                has_missed |= row.is_met is False
+    return has_missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""A deployment on this host to measure, and the rows of the table that come of it."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from tests import services
+from tests.stack import Stack, stack
+
+QUIET = {"stderr": subprocess.DEVNULL}
+"""For a worker, which logs each job."""
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    figure: str
+    is_met: bool | None = None
+    """None where there is no target."""
+
+    def __str__(self) -> str:
+        return f"| {self.measure} | {self.figure} |{' MISSED' if self.is_met is False else ''}"
+
+
+@dataclass(frozen=True)
+class Host:
+    postgres: services.Postgres
+    redis: services.Server
+
+    @contextmanager
+    def service(self, database_url: str | None = None) -> Iterator[Stack]:
+        self.redis.client.flushall()
+        with stack(database_url or self.postgres.new_database(), self.redis.url) as started:
+            yield started
+
+
+@contextmanager
+def host() -> Iterator[Host]:
+    with (
+        services.programs() as programs,
+        services.postgres(programs, durable=True) as postgres,
+        services.redis_server(programs) as redis,
+    ):
+        yield Host(postgres, redis)
+
+
+@contextmanager
+def browsing(service: Stack) -> Iterator[Callable[[str], bytes]]:
+    """Gives a function from a path to what it answers."""
+    with httpx.Client(base_url=service.url, headers={"Authorization": f"Bearer {service.token}"}) as client:
+        yield lambda path: client.get(path).raise_for_status().content
+
+
+def seconds(action: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    action(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def medians(repeats: int, *actions: Callable[[], Any]) -> list[float]:
+    """They take turns, so that a slow minute falls on all alike."""
+    rounds = [[seconds(each) for each in actions] for _ in range(repeats)]
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
+def judged(service: Stack, cases: list[Any], **more: Any) -> dict[str, int]:
+    """The counts of a run, from submitting it to its verdict."""
+    return dict(service.client.wait(service.client.submit(cases, **more).id).counts)
+
+
+def numbered(count: int) -> list[dict[str, Any]]:
+    """Small cases that pass, and that share no module and no tensor."""
+    module = "ENTRY e {{ x = s32[2] parameter(0)\n c = s32[2] constant({{{}, 1}})\n ROOT y = s32[2] add(x, c) }}"
+    return [
+        {"name": f"case-{n}", "module": module.format(n), "inputs": [[1, n]], "expect": {"outputs": [[n + 1, n + 1]]}}
+        for n in range(count)
+    ]
