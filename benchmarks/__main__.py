@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...] [--corpus FOLDER]` prints the figures of docs/speed.md. Exit 1: a target is missed."""
+"""`python -m benchmarks [NAME...]` prints the figures of docs/speed.md, and exits with 1 if a target is missed."""
 
 import argparse
 import os

@@ -72,7 +72,7 @@ def _constant(op: ir.Operation) -> np.ndarray:
     text = re.search(r"dense<([^>]*)>", op.get_asm(use_local_scope=True, assume_verified=True))[1]
     if text.startswith('"'):
         flat = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
-        is_packed = dtype == bool and flat.size < np.prod(shape)
+        is_packed = dtype.kind == "b" and flat.size < np.prod(shape)
         flat = (np.unpackbits(flat, count=np.prod(shape), bitorder="little") if is_packed else flat).view(dtype)
     else:
         part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
@@ -83,7 +83,7 @@ def _constant(op: ir.Operation) -> np.ndarray:
 def _scalar(token: str, dtype: np.dtype) -> bytes:
     if token.startswith("0x"):
         return int(token, 16).to_bytes(dtype.itemsize, "little")
-    value = token == "true" if dtype == bool else int(token) if dtype.kind in "iu" else float(token)
+    value = token == "true" if dtype.kind == "b" else int(token) if dtype.kind in "iu" else float(token)
     return np.array(value, dtype).tobytes()
 
 

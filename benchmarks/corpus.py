@@ -11,7 +11,7 @@ import lockstep
 from benchmarks import bare
 from benchmarks.service import QUIET, Host, Row, judged, seconds
 
-ROUNDS = 3
+ROUNDS = 1
 
 
 def measure(host: Host, folder: Path) -> Iterator[Row]:

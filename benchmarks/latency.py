@@ -1,5 +1,6 @@
 """How long one small case takes: on a warm server, behind a backlog, and from nothing."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import lockstep
 from benchmarks import bare
 from benchmarks.service import QUIET, Host, Row, judged, medians, numbered, seconds
 from tests import stack
-from tests.samples import EXAMPLES
+from tests.samples import EXAMPLES, ROOT
 
 SMALL = EXAMPLES / "softmax.hlo"
 
@@ -40,6 +41,9 @@ def served(host: Host) -> Iterator[Row]:
 
 
 def embedded() -> Iterator[Row]:
+    for package in ROOT.glob("*/lockstep*/"):
+        compileall.compile_dir(package, quiet=1)  # As installing a wheel does, and as jax has been.
+
     def ours() -> None:
         with tempfile.TemporaryDirectory() as home:
             stack.lockstep("run", SMALL, home=home).check_returncode()

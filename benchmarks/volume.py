@@ -28,7 +28,7 @@ def accepting(host: Host) -> Iterator[Row]:
 
 def comparing() -> Iterator[Row]:
     expected = np.random.default_rng(0).standard_normal(2**26, np.float32)
-    actual = np.nextafter(expected, np.float32(np.inf))
+    actual = expected * np.float32(1 + 2**-23)
 
     def ours() -> None:
         assert compare(actual, expected, default_rule(expected), subject="").passed

@@ -2,10 +2,9 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from lockstep.transport import Transport
 from lockstep_schemas.events import (
     Delivery,
     DeliveryInFull,
@@ -19,9 +18,12 @@ from lockstep_schemas.events import (
 )
 from lockstep_schemas.refusals import validated
 
+if TYPE_CHECKING:
+    from lockstep.transport import Transport
+
 
 class Callbacks:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: "Transport") -> None:
         self._transport = transport
 
     def subscribe(

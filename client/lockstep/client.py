@@ -9,7 +9,6 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from lockstep.callbacks import Callbacks
-from lockstep.transport import Transport
 from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend, BackendList
 from lockstep_schemas.case import Case
@@ -31,6 +30,8 @@ class Client:
     """`server` and `token` default to `LOCKSTEP_SERVER` and `LOCKSTEP_TOKEN`. Failures are `LockstepError`s."""
 
     def __init__(self, server: str | None = None, token: str | None = None) -> None:
+        from lockstep.transport import Transport  # An embedded run need not wait for httpx to load.
+
         server = server or os.environ.get("LOCKSTEP_SERVER")
         if not server:
             raise Invalid("name a server, or set LOCKSTEP_SERVER; `lockstep serve` starts one")

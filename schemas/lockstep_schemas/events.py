@@ -7,7 +7,6 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-import httpx
 from pydantic import AfterValidator, Field, JsonValue, StringConstraints
 
 from lockstep_schemas.model import Name, Reported, Written
@@ -35,6 +34,8 @@ def shown(url: str) -> str:
 
 
 def _url(text: str) -> str:
+    import httpx  # It is slow to load, and most commands never need it.
+
     try:
         url = httpx.URL(text)
         is_whole = url.scheme in ("http", "https") and url.host and (url.port is None or 0 < url.port < 2**16)

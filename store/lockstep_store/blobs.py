@@ -9,6 +9,7 @@ from lockstep_store.tables import blobs
 from lockstep_store.upkeep_tables import condemned
 
 _KEYS_A_QUERY = 1000
+_GET = select(blobs).where(blobs.c.digest.in_(bindparam("digests", expanding=True)))
 _REPRIEVE = delete(condemned).where(
     condemned.c.digest.in_(
         select(condemned.c.digest)
@@ -33,9 +34,7 @@ def put(connection: Connection, by_digest: Mapping[str, bytes]) -> None:
 
 def get(connection: Connection, digests: Collection[str]) -> dict[str, bytes]:
     return {
-        row.digest: row.data
-        for some in batches(list(digests))
-        for row in connection.execute(select(blobs).where(blobs.c.digest.in_(some)))
+        row.digest: row.data for some in batches(list(digests)) for row in connection.execute(_GET, {"digests": some})
     }
 
 

@@ -1,19 +1,24 @@
 """Connections and transactions, on PostgreSQL or on SQLite."""
 
 import fcntl
+import math
 import sqlite3
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from sqlalchemy import URL, Connection, Table, Text, column, create_engine, event, exc, inspect, make_url, select, table
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from lockstep_schemas.refusals import Conflict, Invalid, Unreachable
 from lockstep_store.tables import SCHEMA_VERSION
 
 _IDLE_SECONDS = 120
+_TRUSTED_SECONDS = 0.2
+"""A connection that has worked so lately is not tested before it is used."""
 # A host that is preempted closes no socket, so without these a query to it waits for a quarter of an hour or more.
 _PROBES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
 
@@ -21,11 +26,13 @@ _PROBES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 
 class Store:
     def __init__(self, url: URL, **connect_args: Any) -> None:
         # A worker's threads each hold a connection for a moment, and a large host has many threads.
-        self.engine = create_engine(url, connect_args=connect_args, pool_pre_ping=True, max_overflow=20)
+        self.engine = create_engine(url, connect_args=connect_args, pool_use_lifo=True, max_overflow=20)
         self.embedded = url.get_backend_name() == "sqlite"
         self._idle_seconds: float = _IDLE_SECONDS
         if not self.embedded:
             event.listen(self.engine, "connect", self._configure_postgresql)
+            event.listen(self.engine, "checkin", _note_use)
+            event.listen(self.engine, "checkout", _ping_if_idle)
 
     @classmethod
     def on_postgresql(cls, url: str) -> Self:
@@ -63,26 +70,26 @@ class Store:
         connection.execute(f"SET idle_in_transaction_session_timeout = {round(self._idle_seconds * 1000)}")
         connection.commit()
 
-    @contextmanager
-    def read(self) -> Iterator[Connection]:
+    def read(self) -> AbstractContextManager[Connection]:
         """A transaction that sees one moment, so that a run's status and its counts agree."""
-        with self._transaction("BEGIN", isolation_level="REPEATABLE READ") as connection:
-            yield connection
+        return self._transaction("BEGIN", "REPEATABLE READ")
 
-    @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self) -> AbstractContextManager[Connection]:
         """A transaction. On SQLite it takes the one write lock at once, in place of locks on rows."""
-        with self._transaction("BEGIN IMMEDIATE") as connection:
-            yield connection
+        return self._transaction("BEGIN IMMEDIATE", None)
+
+    def singly(self) -> AbstractContextManager[Connection]:
+        """For statements that each stand alone. Where every job or request has one, this saves two round trips."""
+        return self._transaction(None, "AUTOCOMMIT")
 
     @contextmanager
-    def _transaction(self, begin_sqlite: str, **postgresql_options: Any) -> Iterator[Connection]:
+    def _transaction(self, begin_sqlite: str | None, postgresql_level: str | None) -> Iterator[Connection]:
         try:
             with self.engine.connect() as connection:
-                if self.embedded:
+                if self.embedded and begin_sqlite:
                     connection.exec_driver_sql(begin_sqlite)
-                elif postgresql_options:
-                    connection.execution_options(**postgresql_options)
+                elif not self.embedded and postgresql_level:
+                    connection.execution_options(isolation_level=postgresql_level)
                 yield connection
                 connection.commit()
         except (exc.DBAPIError, exc.TimeoutError) as error:
@@ -114,6 +121,21 @@ class Store:
 def upsert(connection: Connection, into: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that can say what to do on a conflict."""
     return sqlite.insert(into) if connection.dialect.name == "sqlite" else postgresql.insert(into)
+
+
+def _note_use(_: object, record: ConnectionPoolEntry) -> None:
+    record.info["used"] = time.monotonic()
+
+
+def _ping_if_idle(connection: Any, record: ConnectionPoolEntry, _: object) -> None:
+    """The pool then connects anew."""
+    if time.monotonic() - record.info.get("used", math.inf) > _TRUSTED_SECONDS:
+        try:
+            connection.autocommit = True
+            connection.execute("")
+            connection.autocommit = False
+        except connection.Error as error:
+            raise exc.InvalidatePoolError from error
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import func, select, update
 
 from lockstep_schemas.result import Verdict
 from lockstep_store.clock import now
@@ -11,6 +11,11 @@ from lockstep_store.endings import end_jobs
 from lockstep_store.fleet import is_live
 from lockstep_store.leases import MOST_ATTEMPTS
 from lockstep_store.tables import is_queued, jobs, runs, workers
+
+_MOST_COUNTED = 1000
+_SLOTS = select(workers.c.queue, func.sum(workers.c.concurrency)).where(is_live).group_by(workers.c.queue).subquery()
+_QUEUED = select(jobs.c.id).where(jobs.c.queue == _SLOTS.c.queue, is_queued).limit(_MOST_COUNTED).correlate(_SLOTS)
+_WAITING = select(_SLOTS, select(func.count()).select_from(_QUEUED.subquery()).scalar_subquery())
 
 
 def expire_leases(store: Store) -> None:
@@ -56,8 +61,6 @@ def expire_abandoned(store: Store, is_gone: Callable[[str, int], bool]) -> None:
 
 
 def waiting_work(store: Store) -> dict[str, int]:
-    """For each queue that has both jobs and live workers, how many jobs those can run at once."""
-    has_work = exists().where(jobs.c.queue == workers.c.queue, is_queued)
-    slots = select(workers.c.queue, func.sum(workers.c.concurrency)).where(is_live, has_work)
-    with store.read() as connection:
-        return dict(connection.execute(slots.group_by(workers.c.queue)).all())
+    """For each queue that has both jobs and live workers, how many of the jobs those can run at once."""
+    with store.singly() as connection:
+        return {queue: min(slots, waiting) for queue, slots, waiting in connection.execute(_WAITING) if waiting}

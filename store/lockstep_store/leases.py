@@ -78,13 +78,13 @@ class Lease:
 
 def claim(store: Store, queue: str, seconds: float = LEASE_SECONDS) -> Lease | None:
     """The queue's lowest-ranked job, if it has any."""
-    with store.write() as connection:
+    with store.singly() as connection:
         row = connection.execute(_CLAIM, {"from_queue": queue, "seconds": seconds}).one_or_none()
     return None if row is None else Lease(*row)
 
 
 def case_of(store: Store, lease: Lease) -> Case:
-    with store.read() as connection:
+    with store.singly() as connection:
         spec = connection.execute(_SPEC, {"run": lease.run, "position": lease.position}).scalar_one()
         data = blobs.get(connection, specs.digests(spec))
     return specs.unpack(spec, data)

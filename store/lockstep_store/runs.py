@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select
 
 from lockstep_schemas.refusals import NotFound
 from lockstep_schemas.result import Verdict
@@ -24,10 +24,12 @@ _HAS_STATUS: dict[Status, ColumnElement[bool]] = {
     "running": runs.c.finished_at.is_(None) & _is_under_way,
     "finished": runs.c.finished_at.is_not(None),
 }
+_RUN = select(runs).where(runs.c.id == bindparam("id"))
+_LABELS = select(labels).where(labels.c.run.in_(bindparam("runs", expanding=True)))
 
 
 def run_row(connection: Connection, run_id: str) -> Row[Any]:
-    row = connection.execute(select(runs).where(runs.c.id == run_id)).one_or_none()
+    row = connection.execute(_RUN, {"id": run_id}).one_or_none()
     if row is None:
         raise NotFound(f"there is no run {run_id!r}")
     return row
@@ -40,7 +42,7 @@ def get_run(store: Store, run_id: str) -> Run:
 
 def is_finished(store: Store, run_id: str) -> bool:
     """Cheap enough to ask often."""
-    with store.read() as connection:
+    with store.singly() as connection:
         return run_row(connection, run_id).finished_at is not None
 
 
@@ -78,7 +80,7 @@ def cancel(store: Store, run_id: str) -> Run:
 
 def labels_of(connection: Connection, numbers: Sequence[int]) -> dict[int, dict[str, str]]:
     labelled: dict[int, dict[str, str]] = defaultdict(dict)
-    for label in connection.execute(select(labels).where(labels.c.run.in_(numbers))):
+    for label in connection.execute(_LABELS, {"runs": numbers}):
         labelled[label.run][label.key] = label.value
     return labelled
 

@@ -121,7 +121,7 @@ def submit(store: Store, request: RunRequest, limits: Limits, origin: Origin) ->
 
 def _baseline(connection: Connection, request: RunRequest, origin: Origin) -> str | None:
     if origin.rerun_of:  # The branch's latest run may be the very one that is repeated.
-        return connection.scalar(select(runs.c.baseline).where(runs.c.id == origin.rerun_of))
+        return connection.scalar(select(runs.c.baseline).where(runs.c.id == origin.rerun_of)) or None
     return request.baseline and baseline_for(connection, request.suite, request.baseline, request.backends)
 
 

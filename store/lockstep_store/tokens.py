@@ -26,7 +26,7 @@ def create(store: Store, name: str, scope: Scope = Scope.SUBMIT) -> str:
 
 def holder(store: Store, token: str) -> Token | None:
     """None unless `token` is one, and is not revoked."""
-    with store.read() as connection:
+    with store.singly() as connection:
         row = connection.execute(_LIVE, {"digest": _digest(token)}).first()
     return None if row is None else Token.model_validate(row._mapping)
 

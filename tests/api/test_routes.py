@@ -21,6 +21,7 @@ from lockstep_schemas.npy import to_npy
 from lockstep_schemas.result import Outcome, Verdict
 from lockstep_store import fleet, leases, tables, tokens
 from lockstep_store.database import Store
+from lockstep_workers.crew import Crew
 from lockstep_workers.embedded import working
 from lockstep_workers.pinning import Pinning
 from lockstep_workers.worker import Worker
@@ -43,7 +44,7 @@ def api(store):
 
 @pytest.fixture
 def live_api(store):
-    with working([Worker(store, Pinning.of(BUILT_INS["cpu"], concurrency=1), Limits())]) as wake:
+    with working([Worker(store, Crew(Pinning.of(BUILT_INS["cpu"], concurrency=1)), Limits())]) as wake:
         yield client_of(store, wake)
 
 

@@ -15,6 +15,7 @@ from lockstep_schemas.limits import Limits
 from lockstep_store import tokens
 from lockstep_store.database import Store
 from lockstep_store.tables import metadata
+from lockstep_workers.crew import Crew
 from lockstep_workers.embedded import working
 from lockstep_workers.pinning import Pinning
 from lockstep_workers.worker import Worker
@@ -50,7 +51,7 @@ def submit(client, *cases):
 
 
 def a_worker(store):
-    return working([Worker(store, Pinning.of(BUILT_INS["cpu"], concurrency=1), Limits())])
+    return working([Worker(store, Crew(Pinning.of(BUILT_INS["cpu"], concurrency=1)), Limits())])
 
 
 def final_counts(client, run):

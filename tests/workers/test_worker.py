@@ -11,6 +11,7 @@ from lockstep_schemas.refusals import Invalid, Unreachable
 from lockstep_store import leases, runs
 from lockstep_store.database import Store
 from lockstep_store.endings import lock_run
+from lockstep_workers.crew import Crew
 from lockstep_workers.embedded import working
 from lockstep_workers.pinning import Pinning
 from lockstep_workers.worker import Worker
@@ -20,7 +21,7 @@ from tests.stack import lockstep
 
 
 def worker_of(store):
-    return Worker(store, Pinning.of(BUILT_INS["cpu"], concurrency=1), Limits())
+    return Worker(store, Crew(Pinning.of(BUILT_INS["cpu"], concurrency=1)), Limits())
 
 
 def test_each_job_that_ends_or_is_lost_gets_one_line(store, caplog):

@@ -60,11 +60,11 @@ class Broker:
         """Tops up the queue of each backend that has work, to one `drain` for each of its runners. Never raises."""
         with surviving("waking workers"):
             if waiting := expiry.waiting_work(self._store):
-                with self._connection() as connection:
+                with self._producer() as producer:
                     for backend, runners in waiting.items():
                         queue = celery_queue(backend)
-                        for _ in range(runners - connection.default_channel.client.llen(queue)):
-                            self.celery.send_task(DRAIN, queue=queue, connection=connection)
+                        for _ in range(runners - producer.channel.client.llen(queue)):
+                            self.celery.send_task(DRAIN, queue=queue, producer=producer)
 
     def consume(self, worker: Worker) -> None:
         """Runs `worker` until it is told to stop, or loses its device."""
@@ -75,15 +75,15 @@ class Broker:
         def drain() -> None:
             with surviving("draining"):
                 if worker.drain(self.wake):
-                    with self._connection() as connection:
-                        self.celery.send_task(DRAIN, queue=queues[0], connection=connection)
+                    with self._producer() as producer:
+                        self.celery.send_task(DRAIN, queue=queues[0], producer=producer)
             if worker.failure:
                 os.kill(os.getpid(), signal.SIGTERM)
 
         signals.worker_shutting_down.connect(lambda **_: worker.leaving.set(), weak=False)
         # Shorter than a lease, or those who wait for a frozen worker's lock would lose their own jobs meanwhile.
         self._store.limit_idle_transactions(worker.lease_seconds / 2)
-        with self._connection():
+        with self._producer():
             pass  # A worker that cannot hear of work must not be listed as live.
         with worker.enlisted():
             log.info(
@@ -108,9 +108,11 @@ class Broker:
             raise worker.failure
 
     @contextmanager
-    def _connection(self) -> Iterator[Any]:
+    def _producer(self) -> Iterator[Any]:
+        producer: Any
         try:
-            with self.celery.connection_for_write() as connection:
-                yield connection.ensure_connection(max_retries=0)
+            with self.celery.producer_pool.acquire(block=True) as producer:
+                producer.connection.ensure_connection(max_retries=0)
+                yield producer
         except (KombuError, RedisError, OSError) as error:
             raise Unreachable(f"the broker is unavailable: {error}") from error

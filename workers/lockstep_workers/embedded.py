@@ -28,8 +28,8 @@ def working(workers: Sequence[Worker]) -> Iterator[Callable[[], None]]:
 
     with ExitStack() as stack:
         for worker in workers:
-            stack.callback(worker.close)
-            worker.launch()
+            stack.callback(worker.crew.close)
+            worker.crew.launch()
         for worker in workers:
             stack.enter_context(worker.enlisted())
         threads = [threading.Thread(target=_work, args=(*each, wake), daemon=True) for each in alarms]

@@ -19,8 +19,8 @@ from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Unreachable
 from lockstep_store import fleet, leases, references
 from lockstep_store.database import Store
+from lockstep_workers.crew import Crew
 from lockstep_workers.periodic import every, surviving
-from lockstep_workers.pinning import Pinning
 from lockstep_workers.supervisor import Abandoned, CannotServe, Supervisor, Wanted
 
 T = TypeVar("T")
@@ -62,9 +62,9 @@ class _Floor:
 
 
 class Worker:
-    def __init__(self, store: Store, pinning: Pinning, limits: Limits, private_to: str | None = None) -> None:
-        self.pinning = pinning
-        self.queues = {name: fleet.queue_name(name, private_to) for name in pinning.pools}
+    def __init__(self, store: Store, crew: Crew, limits: Limits, private_to: str | None = None) -> None:
+        self.crew, self.pinning = crew, crew.pinning
+        self.queues = {name: fleet.queue_name(name, private_to) for name in self.pinning.pools}
         self.stopping = threading.Event()
         """Once set, the jobs in hand go back to the queue, and no more are claimed."""
         self.leaving = threading.Event()
@@ -76,25 +76,15 @@ class Worker:
         self._ids: dict[str, int] = {}
         self._turns = deque(self.queues.values())
         self._floor = _Floor()
-        self._supervisors = [Supervisor(pinning.backend, pinning.devices) for _ in range(pinning.concurrency)]
         self._idle: queue.LifoQueue[Supervisor] = queue.LifoQueue()
-
-    def launch(self) -> None:
-        """Starts the runners without waiting for them, so that several workers can warm up at once."""
-        for supervisor in self._supervisors:
-            supervisor.launch()
-
-    def close(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.close()
 
     @contextmanager
     def enlisted(self) -> Iterator[None]:
         """Joins the fleet, but only once every runner has its device."""
         with ExitStack() as stack:
-            stack.callback(self.close)
-            self.launch()
-            for supervisor in self._supervisors:
+            stack.callback(self.crew.close)
+            self.crew.launch()
+            for supervisor in self.crew.supervisors:
                 self.fingerprint = supervisor.ready()
                 self._idle.put(supervisor)
             check_pool_name(replace(self.pinning.backend, platform=self.fingerprint.platform), self.pinning.name)

@@ -1,5 +1,6 @@
 """The `lockstep` command. Each command imports the service's packages only when it runs."""
 
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -51,3 +52,5 @@ def main() -> None:
     except LockstepError as error:
         print(f"lockstep: {printable(logs.redacted(str(error)))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # Or Python spends a fifth of a second looking for garbage as it exits.

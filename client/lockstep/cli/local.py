@@ -8,10 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lockstep.cli.hosting import Hosting
 from lockstep.cli.settings import Settings
 from lockstep_schemas.agreement import Agreement
-from lockstep_schemas.backend import REFERENCES, Backend
+from lockstep_schemas.backend import Backend
 from lockstep_schemas.case import Case
 from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.dtypes import Array
@@ -21,8 +20,8 @@ from lockstep_schemas.result import Result, ResultPage, ResultSummary
 from lockstep_schemas.run import Run, RunPage, RunRequest
 from lockstep_store import across, fleet, history, results, runs, submission
 from lockstep_store.database import Store
+from lockstep_workers.crew import Crew
 from lockstep_workers.embedded import working
-from lockstep_workers.pinning import Pinning
 from lockstep_workers.sweeper import end_abandoned_runs, sweeping
 from lockstep_workers.worker import Worker
 
@@ -86,22 +85,11 @@ class Local:
 
 
 @contextmanager
-def running(request: RunRequest, how: Hosting, origin: submission.Origin | None = None) -> Iterator[tuple[Local, str]]:
+def served(request: RunRequest, crews: Sequence[Crew], origin: submission.Origin | None) -> Iterator[tuple[Local, str]]:
     """Submits `request` to workers that take only its jobs, and gives the run's id."""
     settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
-    request.enforce(limits)
-    setups = how.setups([*request.backends, *request.references])
-    views = (
-        case.on(each.alias or each.name, each.platform) for case in request.cases for each in setups if each.executes
-    )
-    if any(view.executes and view.expect.outputs is None and view.expect.error is None for view in views):
-        setups += Hosting().setups(REFERENCES)
-    pinnings = [
-        replace(pinning, concurrency=min(pinning.concurrency, len(request.cases)))
-        for pinning in Pinning.sharing_a_host(setups)
-    ]
     with closing(settings.embedded_store()) as store:
-        workers = [Worker(store, pinning, limits, private) for pinning in pinnings]
+        workers = [Worker(store, crew, limits, private) for crew in crews]
         with working(workers) as wake, sweeping(store, wake, settings.unserved_seconds):
             run_id = submission.submit(
                 store, request, limits, replace(origin or submission.Origin(), private_to=private)

@@ -110,6 +110,7 @@ def worker(
     """Run one backend's jobs. Needs LOCKSTEP_DATABASE_URL and LOCKSTEP_BROKER_URL."""
     from lockstep_store import fleet
     from lockstep_workers.broker import Broker
+    from lockstep_workers.crew import Crew
     from lockstep_workers.pinning import Pinning
     from lockstep_workers.worker import Worker
 
@@ -126,7 +127,7 @@ def worker(
         )
     with closing(settings.store()) as store:
         if not check:
-            Broker(broker, store).consume(Worker(store, pinning, Limits.read()))
+            Broker(broker, store).consume(Worker(store, Crew(pinning), Limits.read()))
         elif not fleet.is_served_from(store, pinning.name, socket.gethostname()):
             print(f"no worker of {pinning.name} is live on this host", file=sys.stderr)
             raise typer.Exit(1)
@@ -172,12 +173,13 @@ def _workers(
         yield Broker(broker, store).wake
         return
     from lockstep_engine.backends import servable
+    from lockstep_workers.crew import Crew
     from lockstep_workers.embedded import working
     from lockstep_workers.pinning import Pinning
     from lockstep_workers.worker import Worker
 
     pinnings = Pinning.sharing_a_host(hosting.Hosting().setups([*(backends or servable()), *REFERENCES]))
-    with working([Worker(store, pinning, limits) for pinning in pinnings]) as wake:
+    with working([Worker(store, Crew(pinning), limits) for pinning in pinnings]) as wake:
         log.info("embedded, with the backends %s", ", ".join(name for each in pinnings for name in each.pools))
         yield wake
 

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import httpx
 import typer
 
 from lockstep.cli import report
@@ -50,6 +49,8 @@ class Outputs:
 
 
 def _without_credentials(server: str) -> str:
+    import httpx
+
     return str(httpx.URL(server).copy_with(userinfo=b"")).rstrip("/")
 
 

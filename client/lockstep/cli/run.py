@@ -171,7 +171,7 @@ def _again(run_id: str, failures: bool, server: str | None, how: hosting.Hosting
         with Client(server) as client:
             yield client, client.rerun(run_id, failures=failures).id
         return
-    from lockstep.cli.local import running
+    from lockstep.cli.embedded import running
     from lockstep_store.reruns import again
 
     with closing(Settings.read().embedded_store()) as store:

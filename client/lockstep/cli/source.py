@@ -76,7 +76,7 @@ def submitted(request: RunRequest, server: str | None, how: Hosting | None = Non
         with Client(server) as client:
             yield client, submit_to(client, request)
     else:
-        from lockstep.cli.local import running
+        from lockstep.cli.embedded import running
 
         with running(request, how or Hosting()) as started:
             yield started
