@@ -11,7 +11,7 @@ import lockstep
 from benchmarks import bare
 from benchmarks.service import QUIET, Host, Row, judged, seconds
 
-ROUNDS = 1
+ROUNDS = 3
 
 
 def measure(host: Host, folder: Path) -> Iterator[Row]:
@@ -30,7 +30,7 @@ def _round(host: Host, folder: Path, files: list[Path]) -> tuple[float, float, f
         start = time.perf_counter()
         passed = sum(pool.imap_unordered(bare.upstream_test, files))
         peer = time.perf_counter() - start
-    with host.service() as service, service.worker("cpu", "--concurrency", str(cores), **QUIET):
+    with host.service() as service, service.worker("cpu", **QUIET):
         judged(service, lockstep.load_cases(*files[: 2 * cores]))
 
         def run(**more: bool) -> None:

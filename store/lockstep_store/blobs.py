@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy.dialects import postgresql, sqlite
 
-from lockstep_store.database import upsert
 from lockstep_store.tables import blobs
 from lockstep_store.upkeep_tables import condemned
 
 _KEYS_A_QUERY = 1000
+_PUT = {each.dialect.name: each.insert(blobs).on_conflict_do_nothing() for each in (postgresql, sqlite)}
 _GET = select(blobs).where(blobs.c.digest.in_(bindparam("digests", expanding=True)))
 _REPRIEVE = delete(condemned).where(
     condemned.c.digest.in_(
@@ -29,7 +30,7 @@ def put(connection: Connection, by_digest: Mapping[str, bytes]) -> None:
         connection.execute(_REPRIEVE, {"digests": some})
     if keys:
         rows = [{"digest": key, "data": by_digest[key]} for key in keys]
-        connection.execute(upsert(connection, blobs).on_conflict_do_nothing(), rows)
+        connection.execute(_PUT[connection.dialect.name], rows)
 
 
 def get(connection: Connection, digests: Collection[str]) -> dict[str, bytes]:

@@ -1,7 +1,8 @@
 """A worker's hold on a job. Its statements are built once, since they run for every job."""
 
+import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import Field
 from sqlalchemy import Float, bindparam, delete, select, update
@@ -28,6 +29,7 @@ _NEXT = (
     .limit(1)
     .with_for_update(skip_locked=True)
 )
+_IS_ITS_CASE = (cases.c.run == jobs.c.run) & (cases.c.position == jobs.c.position)
 _CLAIM = (
     update(jobs)
     .where(jobs.c.id == _NEXT.scalar_subquery())
@@ -36,9 +38,9 @@ _CLAIM = (
         *jobs.c["id", "attempts", "run", "position", "backend", "needs", "gives"],
         select(runs.c.id).where(runs.c.number == jobs.c.run).correlate(jobs).scalar_subquery(),
         jobs.c.attempts - jobs.c.excused,
+        select(cases.c.spec).where(_IS_ITS_CASE).correlate(jobs).scalar_subquery(),
     )
 )
-_SPEC = select(cases.c.spec).where(cases.c.run == bindparam("run"), cases.c.position == bindparam("position"))
 # Each claim counts an attempt, so a worker that lost its lease cannot pass for the next holder.
 HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & is_held
 _RENEW = update(jobs).where(HELD).values(lease_until=_UNTIL)
@@ -65,6 +67,7 @@ class Lease:
     run_id: str
     tries: int
     """The attempts that count against the job, with this one."""
+    spec: specs.Spec = field(repr=False, compare=False)
 
     @property
     def is_last(self) -> bool:
@@ -85,9 +88,8 @@ def claim(store: Store, queue: str, seconds: float = LEASE_SECONDS) -> Lease | N
 
 def case_of(store: Store, lease: Lease) -> Case:
     with store.singly() as connection:
-        spec = connection.execute(_SPEC, {"run": lease.run, "position": lease.position}).scalar_one()
-        data = blobs.get(connection, specs.digests(spec))
-    return specs.unpack(spec, data)
+        data = blobs.get(connection, specs.digests(lease.spec))
+    return specs.unpack(copy.deepcopy(lease.spec), data)
 
 
 def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:

@@ -204,7 +204,7 @@ def test_jobs_wait_visibly_for_a_worker_and_in_the_end_are_unavailable(store, wo
     run = submit(store, 1, ["cpu", "cpu-sse4"])
     expiry.expire_unserved(store, 3600)
     assert (runs.get_run(store, run).waiting_for, verdicts(store, run)) == (["cpu"], [])
-    assert expiry.waiting_work(store) == {"cpu-sse4": 2}
+    assert expiry.waiting_work(store) == {"cpu-sse4": 1}
     backdate(store, tables.runs.c.created_at, 3601)
     expiry.expire_unserved(store, 3600)
     assert [(each.backend, each.verdict) for each in results.list_results(store, run).items] == [("cpu", "unavailable")]

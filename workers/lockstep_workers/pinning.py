@@ -36,14 +36,18 @@ class Pinning:
         concurrency: int | None = None,
         *,
         references: bool = True,
+        spare: int = 0,
     ) -> Self:
-        """Fills in the defaults: an accelerator's first device and one runner, or a runner for each core."""
+        """Fills in the defaults: an accelerator's first device and one runner, or a runner for each core.
+
+        `spare` ones use the cores that others leave idle while they wait for the database.
+        """
         check_pool_name(row, name := name or row.alias or row.name)
         if row.pin is None:
             if devices:
                 raise Invalid(f"{row.name} has no devices to choose from; to choose cores, use taskset")
             uses_cores = row.library is None or not row.executes  # A plugin's device may admit one process.
-            cores = min(len(os.sched_getaffinity(0)), _MOST_RUNNERS_BY_DEFAULT) if uses_cores else 1
+            cores = min(len(os.sched_getaffinity(0)) + spare, _MOST_RUNNERS_BY_DEFAULT) if uses_cores else 1
             # A pool of another name may have other flags or an old jax, which a reference must not have.
             return cls(
                 row, name, (), concurrency or cores, REFERENCES if references and _is_plain_cpu(row, name) else ()

@@ -94,7 +94,7 @@ def worker(
     devices: Devices = None,
     concurrency: Annotated[
         int | None,
-        typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one for each core, up to 8."),
+        typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one more than its cores, up to 8."),
     ] = None,
     references: Annotated[
         bool, typer.Option(help="Whether a worker named cpu also serves interpreter and cpu-stepwise.")
@@ -117,7 +117,7 @@ def worker(
     _become_a_service()
     name = name and checked(BackendName, name, "--name")
     setup = hosting.Hosting(target, plugin, plugin_options, custom_calls).setup(backend)
-    pinning = Pinning.of(setup, name, indices(devices), concurrency, references=references)
+    pinning = Pinning.of(setup, name, indices(devices), concurrency, references=references, spare=1)
     if obstacle := pinning.backend.obstacle():
         raise Conflict(obstacle)
     settings = Settings.read()
