@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Row, exists, selec
 from lockstep_schemas.diff import Change, Kind, Side, kind_of
 from lockstep_schemas.result import Verdict
 from lockstep_schemas.run import BRANCH, PULL_REQUEST_LABELS
+from lockstep_store.database import in_bulk
 from lockstep_store.tables import cases, labels, results, runs
 
 is_of_a_pull_request = exists().where(labels.c.run == runs.c.number, labels.c.key.in_(PULL_REQUEST_LABELS))
@@ -36,6 +37,7 @@ def changes_between(
     connection: Connection, before: Row[Any], after: Row[Any], backends: Sequence[tuple[str, str]]
 ) -> list[Change]:
     """`backends` are each with itself, or one with another. Only a whole, finished run has removed a case."""
+    in_bulk(connection, after.total + before.total)
     old_names, new_names = zip(*backends, strict=True)
     joined, old = paired(before.number, old_names[0] if old_names != new_names else None)
     query = select(cases.c.name, *results.c[_SIDE], *old.c[_SIDE]).select_from(joined)

@@ -11,6 +11,7 @@ from lockstep_schemas.result import Verdict
 from lockstep_store import blobs, callbacks, notices, reuse
 from lockstep_store.changes import changes_between
 from lockstep_store.clock import now
+from lockstep_store.database import in_bulk
 from lockstep_store.rates import rates_of
 from lockstep_store.tables import cases, jobs, references, results, run_rates, runs
 
@@ -20,6 +21,7 @@ LISTED_FAILURES = TypeAdapter(list[KnownFailure])
 def close(connection: Connection, number: int) -> None:
     """For a run that is locked, and has its last result."""
     run = connection.execute(select(runs).where(runs.c.number == number)).one()
+    in_bulk(connection, run.total)
     _mark_known(connection, run)
     is_known = results.c.known.is_not(None)
     kinds = (results.c.backend, results.c.verdict, is_known)

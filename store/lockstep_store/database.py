@@ -9,7 +9,21 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy import URL, Connection, Table, Text, column, create_engine, event, exc, inspect, make_url, select, table
+from sqlalchemy import (
+    URL,
+    Connection,
+    Table,
+    Text,
+    column,
+    create_engine,
+    event,
+    exc,
+    func,
+    inspect,
+    make_url,
+    select,
+    table,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import ConnectionPoolEntry
 
@@ -17,6 +31,7 @@ from lockstep_schemas.refusals import Conflict, Invalid, Unreachable
 from lockstep_store.tables import SCHEMA_VERSION
 
 _IDLE_SECONDS = 120
+_FEW_ROWS = 100
 _TRUSTED_SECONDS = 0.2
 """A connection that has worked so lately is not tested before it is used."""
 # A host that is preempted closes no socket, so without these a query to it waits for a quarter of an hour or more.
@@ -121,6 +136,15 @@ class Store:
 def upsert(connection: Connection, into: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that can say what to do on a conflict."""
     return sqlite.insert(into) if connection.dialect.name == "sqlite" else postgresql.insert(into)
+
+
+def in_bulk(connection: Connection, rows: int) -> None:
+    """For the rest of a transaction that joins so many rows of a run.
+
+    Statistics know nothing of a new run. PostgreSQL takes it for one row, and would read it all again for each.
+    """
+    if connection.dialect.name == "postgresql" and rows > _FEW_ROWS:
+        connection.execute(select(*(func.set_config(name, "off", True) for name in ("enable_nestloop", "jit"))))
 
 
 def _note_use(_: object, record: ConnectionPoolEntry) -> None:

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, case, func, select
 from lockstep_schemas.rates import UNKNOWN
 from lockstep_schemas.result import Verdict
 from lockstep_store.changes import has_changed, paired
-from lockstep_store.database import Store
+from lockstep_store.database import Store, in_bulk
 from lockstep_store.runs import run_row
 from lockstep_store.tables import cases, results
 
@@ -115,6 +115,7 @@ def _urgency(connection: Connection, run: Row[Any], filters: Filters) -> dict[in
         differ = [func.min(each) != func.max(each) for each in (opinion, results.c.outputs_digest)]
         query = query.having(differ[0] | differ[1])
     if filters.changed:
+        in_bulk(connection, run.total)
         joined, old = paired(run_row(connection, run.baseline).number if run.baseline else run.number)
         query = query.select_from(joined).having(func.count(case((has_changed(old), 1))) > 0)
     return dict(connection.execute(query.group_by(results.c.position)).all())

@@ -11,7 +11,7 @@ from lockstep_schemas.refusals import NotFound
 from lockstep_schemas.result import Finding, Result, ResultPage, ResultSummary, Verdict
 from lockstep_schemas.tensor import TypedTensor
 from lockstep_store import blobs, stored_cases
-from lockstep_store.database import Store
+from lockstep_store.database import Store, in_bulk
 from lockstep_store.paging import page
 from lockstep_store.runs import run_row
 from lockstep_store.tables import cases, results, runs
@@ -42,7 +42,8 @@ def list_results(
     if case is not None:
         query = query.where(cases.c.name.icontains(case, autoescape=True))
     with store.read() as connection:
-        query = query.where(results.c.run == run_row(connection, run_id).number)
+        in_bulk(connection, (run := run_row(connection, run_id)).total)
+        query = query.where(results.c.run == run.number)
         rows, after = page(connection, query, results.c.id, cursor, limit, descending=False)
     return ResultPage(items=[ResultSummary.model_validate(row._mapping) for row in rows], next=after)
 
