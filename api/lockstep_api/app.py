@@ -11,6 +11,7 @@ from lockstep_api import (
     callbacks,
     comparisons,
     dashboard,
+    explanations,
     health,
     metrics,
     openapi,
@@ -51,7 +52,7 @@ def create_app(
     )
     app.add_middleware(SmallBodies)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(caller)], responses=openapi.PROBLEMS)
-    for routes in (runs, results, comparisons, reports, backends):
+    for routes in (runs, results, explanations, comparisons, reports, backends):
         v1.include_router(routes.router)
     v1.include_router(callbacks.router, dependencies=[Depends(insider)])
     app.include_router(v1)

@@ -14,6 +14,7 @@ from lockstep_schemas.backend import Backend, Fingerprint
 from lockstep_schemas.case import Case
 from lockstep_schemas.comparison import Comparison
 from lockstep_schemas.diff import Diff, History
+from lockstep_schemas.explanation import Explanation
 from lockstep_schemas.folders import load_cases
 from lockstep_schemas.rates import Rates
 from lockstep_schemas.refusals import (
@@ -36,6 +37,7 @@ __all__ = [
     "Comparison",
     "Conflict",
     "Diff",
+    "Explanation",
     "Fingerprint",
     "History",
     "Invalid",

@@ -5,7 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from lockstep.callbacks import Callbacks
@@ -14,12 +14,15 @@ from lockstep_schemas.backend import Backend, BackendList
 from lockstep_schemas.case import Case
 from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.dtypes import Array
+from lockstep_schemas.explanation import DEFAULT_BUDGET, Explanation
 from lockstep_schemas.npy import DTYPE_HEADER, from_npy
 from lockstep_schemas.rates import Rates
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.result import Result, ResultPage, ResultSummary, Verdict
 from lockstep_schemas.run import Accepted, Conclusion, Run, RunPage, Status, run_request
 from lockstep_schemas.upload import Upload
+
+Awaited = TypeVar("Awaited", Run, Explanation)
 
 _POLL_SECONDS = 25
 """Shorter than proxies commonly let a request sit idle."""
@@ -73,12 +76,7 @@ class Client:
 
     def wait(self, run_id: str, timeout: float | None = None) -> Run:
         """The run once it has finished, or as it stands after `timeout` seconds."""
-        until = time.monotonic() + (math.inf if timeout is None else timeout)
-        while True:
-            seconds = max(0, min(until - time.monotonic(), _POLL_SECONDS))
-            run = self._transport.fetch(Run, "GET", _run_path(run_id), params={"wait": f"{seconds:.3f}"})
-            if run.status == "finished" or time.monotonic() >= until:
-                return run
+        return self._finished(Run, _run_path(run_id), timeout)
 
     def cancel(self, run_id: str) -> Run:
         return self._transport.fetch(Run, "POST", f"{_run_path(run_id)}/cancel")
@@ -130,6 +128,23 @@ class Client:
         """Of the backends that ran this result's case."""
         return self._transport.fetch(Agreement, "GET", f"/v1/results/{result_id:d}/agreement")
 
+    def explain(self, result_id: int, *, budget: float = DEFAULT_BUDGET) -> Explanation:
+        """Starts to explain a failed result, with `budget` seconds of work."""
+        path = f"/v1/results/{result_id:d}/explanations"
+        return self._transport.fetch(Explanation, "POST", path, json={"budget": budget})
+
+    def explanation(self, explanation_id: int, timeout: float | None = None) -> Explanation:
+        """Once it has finished, or as it stands after `timeout` seconds."""
+        return self._finished(Explanation, f"/v1/explanations/{explanation_id:d}", timeout)
+
+    def stop_explanation(self, explanation_id: int) -> Explanation:
+        """It soon finishes, with the best answer so far."""
+        return self._transport.fetch(Explanation, "POST", f"/v1/explanations/{explanation_id:d}/stop")
+
+    def explanation_file(self, explanation_id: int, name: str) -> str:
+        """One of its `files`."""
+        return self._transport.request("GET", f"/v1/explanations/{explanation_id:d}/files/{quote(name, safe='')}").text
+
     def rates(self, run_id: str) -> Rates:
         return self._transport.fetch(Rates, "GET", f"{_run_path(run_id)}/rates")
 
@@ -165,6 +180,14 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _finished(self, model: type[Awaited], path: str, timeout: float | None) -> Awaited:
+        until = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            seconds = max(0, min(until - time.monotonic(), _POLL_SECONDS))
+            found = self._transport.fetch(model, "GET", path, params={"wait": f"{seconds:.3f}"})
+            if found.status == "finished" or time.monotonic() >= until:
+                return found
 
     def _tensor(self, path: str) -> Array:
         response = self._transport.request("GET", path)

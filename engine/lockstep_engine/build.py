@@ -9,10 +9,12 @@ from lockstep_engine.allowed import admit_hlo, admit_ops
 from lockstep_engine.interpreter import Interpreted
 from lockstep_engine.load import Program
 from lockstep_engine.options import check_ftz, options_for
+from lockstep_engine.plain import Plain
 from lockstep_engine.protocol import Job
 from lockstep_engine.refusal import Unsupported
 from lockstep_engine.route import Route, route_for
-from lockstep_schemas.backend import INTERPRETER, REFERENCES, STEPWISE
+from lockstep_engine.widening import Widened, widened
+from lockstep_schemas.backend import INTERPRETER, REFERENCES, STEPWISE, WIDENED
 from lockstep_schemas.dtypes import Array
 
 
@@ -41,8 +43,7 @@ class Compiled:
         return self.executable.memory_bytes
 
     def run(self, inputs: Sequence[Array]) -> list[list[Array]]:
-        shapes = [each.shape for each in self.program.results] + [()] * len(self.program.trims)
-        return self.executable.run(inputs, shapes)
+        return self.executable.run(inputs, self.program.output_shapes)
 
 
 class Build:
@@ -80,10 +81,9 @@ class Build:
         if job.kind == INTERPRETER:
             return self._interpreted() if self._to_run else None
         if job.kind == STEPWISE:
-            plain = program.plain
-            return Compiled(
-                self._device.compile(stepwise.with_barriers(plain), stepwise.OPTIONS, plain.devices), program
-            )
+            return Compiled(self._stepwise(program.plain), program)
+        if job.kind == WIDENED:
+            return Widened(self._stepwise(widened(program.plain)), program.output_shapes, program.results)
         if skip := job.case.compile.skip:
             passes.check_skipped(skip, self.known_passes(), self._compile)
         executable = self._compile({**passes.choosing(job.case.compile), **dumping})
@@ -94,6 +94,9 @@ class Build:
         if route.hlo is None:
             return self._device.compile(self._program.module, options, devices)
         return xla.compile_verbatim(self._device, route.hlo, options, devices, passes=route.passes, to_run=self._to_run)
+
+    def _stepwise(self, plain: Plain) -> xla.Executable:
+        return self._device.compile(stepwise.with_barriers(plain), stepwise.OPTIONS, plain.devices)
 
     def _interpreted(self) -> Interpreted:
         interpreted, case = Interpreted(self._program.plain), self._job.case

@@ -4,12 +4,16 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from lockstep_engine.disassembly import disassembled
-from lockstep_schemas.checks import PASS_LIST
+from lockstep_schemas.checks import CHANGES, PASS_LIST
+from lockstep_schemas.explanation import PassChange
 
 _BETWEEN = re.compile(r"\.(?P<step>\d{4,})\.(?P<pipeline>[^.]*)\.after_(?P<after>.+)\.before_(?P<before>.+)\.txt$")
+_START, _END = "pipeline-start", "pipeline-end"
+_SECTION = re.compile(r"^// (after|ended in) (\S+)\n", re.MULTILINE)
 _FILES = {"llvm": "*.ir-with-opt.ll", "ptx": "*.ptx", "asm": "*.o"}
 _QUOTED_HLO = re.compile(r"^// (Fingerprint|GpuKernelSpec):.*\n", re.MULTILINE)
 """Comments that XLA adds to PTX, in which a pattern would find the names of ops."""
@@ -30,14 +34,26 @@ def dump_options(folder: Path, artifacts: Collection[str], *, protos: bool = Fal
     """Those that make XLA write these artifacts."""
     options: dict[str, bool | str] = {"xla_dump_to": str(folder), "xla_dump_hlo_as_text": True}
     passes = [re.sub(r"_|\\ ", "[_ ]", re.escape(name.partition(":")[2])) for name in artifacts if ":" in name]
-    if passes or PASS_LIST in artifacts:
+    of_all = PASS_LIST in artifacts or CHANGES in artifacts
+    if passes or of_all:
         # With `.*`, only the passes that report a change are dumped, and their reports are not reliable.
-        options["xla_dump_hlo_pass_re"] = ".+" if PASS_LIST in artifacts else f"^({'|'.join(passes)})$"
-    if passes or "optimized" in artifacts:
+        options["xla_dump_hlo_pass_re"] = ".+" if of_all else f"^({'|'.join(passes)})$"
+    if passes or "optimized" in artifacts or CHANGES in artifacts:
         options["xla_dump_large_constants"] = True  # Or a change to one would not show.
     if not _FILES.keys().isdisjoint(artifacts):
         options["xla_dump_emitter_re"] = "llvm|ptx"
     return options | ({"xla_dump_hlo_as_proto": True} if protos else {})
+
+
+def changes_in(artifact: str) -> list[PassChange]:
+    """Reads the artifact `changes`."""
+    _, *parts = _SECTION.split(artifact)
+    sections = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+    return [
+        PassChange(name=name, before=before, after=text if how == "after" else None)
+        for (_, _, before), (how, name, text) in pairwise(sections)
+        if name != _START
+    ]
 
 
 @dataclass(frozen=True)
@@ -56,12 +72,14 @@ class Dump:
     @property
     def passes(self) -> list[str]:
         """Those that were dumped, in the order of their first run."""
-        return list(dict.fromkeys(found["after"] for found, _ in self._between if found["after"] != "pipeline-start"))
+        return list(dict.fromkeys(found["after"] for found, _ in self._between if found["after"] != _START))
 
     def text(self, artifact: str) -> str | None:
         """None if the compiler did not get so far."""
         if artifact == PASS_LIST:
             return "".join(f"{name}\n" for name in self.passes) or None
+        if artifact == CHANGES:
+            return self._changes() or None
         if artifact not in _FILES:
             return file.read_text(errors="replace") if (file := self._hlo_file(artifact)) else None
         files = [file for file in self._files if file.match(_FILES[artifact])]
@@ -73,6 +91,16 @@ class Dump:
         file = self._hlo_file(artifact)
         assert file is not None
         return file.with_suffix(".hlo.pb").read_bytes()
+
+    def _changes(self) -> str:
+        sections, last = [], None
+        for found, file in self._between:
+            if (text := file.read_text(errors="replace")) != last:
+                sections.append(f"// after {found['after'] if last else _START}\n{text}")
+                last = text
+        if sections and not self._hlo_file("optimized") and (running := self._between[-1][0]["before"]) != _END:
+            sections.append(f"// ended in {running}\n")
+        return "".join(sections)
 
     def _hlo_file(self, artifact: str) -> Path | None:
         if artifact == "optimized":

@@ -134,6 +134,18 @@ def set_layouts(entry: ir.Operation, parameters: Sequence[list[int]], results: S
         _store(entry, name, attributes)
 
 
+def drop_attribute(entry: ir.Operation, name: str | None) -> None:
+    """From each parameter and result. None drops them all."""
+    for side in ("arg_attrs", "res_attrs"):
+        attributes = _attributes(entry, side, 0)
+        if name:
+            attributes = [{key: each for key, each in own.items() if key != name} for own in attributes]
+        if name and attributes:
+            _store(entry, side, attributes)
+        elif attributes:
+            del entry.attributes[side]
+
+
 def drop_tokens(entry: ir.Operation) -> None:
     """A token only orders side effects, so there is nothing to give for one, or to compare."""
     block = mlir.body(entry)

@@ -32,12 +32,17 @@ def judge(
     if job.answered_by and job.answer:
         answer = Answer(job.answered_by, job.answer, {digest(each): each for each in blobs})
     try:
+        if job.inquiry:
+            from lockstep_engine.explain import advance  # Few runners ever need it, and each would wait for it.
+
+            step, kept = advance(job, blobs, device)
+            return Reply(step=step), kept
         with xla.mlir_context():
             outcome = log.outcome(*_verdict(job, answer, device, log))
     except NeedsReference as needs:
         return Reply(needs=needs.backend), []
     except Refusal as refusal:
-        outcome = _refused(refusal, job.case.expect.error, log)
+        outcome = _refused(refusal, None if job.inquiry else job.case.expect.error, log)
     except MemoryError:
         outcome = log.outcome(Verdict.ERROR, "the runner ran out of memory", stage=log.stage)
     except Exception as error:  # jaxlib raises many kinds on odd modules. Each is this case's, and no pass.

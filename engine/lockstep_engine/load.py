@@ -56,6 +56,11 @@ class Program:
     notes: list[str]
     """What Lockstep had to choose."""
 
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """Of all that its executable returns."""
+        return [each.shape for each in self.results] + [()] * len(self.trims)
+
     @cached_property
     def plain(self) -> Plain:
         if self.source.unconverted:

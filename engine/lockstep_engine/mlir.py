@@ -135,16 +135,18 @@ def array_of(numbers: Iterable[int]) -> str:
     return f"array<i64: {', '.join(map(str, numbers))}>"
 
 
-def dense(array: Array) -> str:
-    """The text of an attribute that holds `array`, bit for bit."""
+def dense(array: Array, type_: TensorType | None = None) -> str:
+    """The text of an attribute that holds `array`, bit for bit. An array of one element may fill a larger `type_`."""
     tensor = TypedTensor.of(array)
     elements = f'"0x{tensor.data.hex()}"' if tensor.data else ""
-    return f"dense<{elements}> : {tensor.type.mlir}"
+    if type_ and tensor.dtype == "pred" and array.size == 1:  # Older MLIR would read the byte as eight of them.
+        elements = str(bool(array.item())).lower()
+    return f"dense<{elements}> : {(type_ or tensor.type).mlir}"
 
 
-def constant(array: Array) -> ir.Value:
+def constant(array: Array, type_: TensorType | None = None) -> ir.Value:
     """At the present insertion point. It is parsed, as the bindings cannot hold a complex attribute."""
-    module = ir.Module.parse(f"%c = stablehlo.constant {dense(array)}")
+    module = ir.Module.parse(f"%c = stablehlo.constant {dense(array, type_)} loc(unknown)")
     return children(module.operation)[0].clone().result
 
 

@@ -16,6 +16,12 @@ _OPEN = (
 
 def open_results(entry: ir.Operation) -> dict[int, str]:
     """The results of a function that makes no calls which such an op reaches, each with the op's name."""
+    reached = open_values(entry)
+    return {index: reached[value] for index, value in enumerate(returning(entry).operands) if value in reached}
+
+
+def open_values(entry: ir.Operation) -> dict[ir.Value, str]:
+    """Likewise, of all its ops."""
     reached: dict[ir.Value, str] = {}
     for op in mlir.children(entry):
         inside = list(mlir.walk(op))  # A loop or a branch counts as one op.
@@ -26,7 +32,7 @@ def open_results(entry: ir.Operation) -> dict[int, str]:
             causes += [reached[value] for each in inside for value in each.operands if value in reached]
         if causes:
             reached |= dict.fromkeys(op.results, causes[0])
-    return {index: reached[value] for index, value in enumerate(returning(entry).operands) if value in reached}
+    return reached
 
 
 def _openness(op: ir.Operation) -> str | None:

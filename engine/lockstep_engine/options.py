@@ -3,7 +3,7 @@
 import difflib
 
 from lockstep_engine.refusal import Mistaken, Unsupported
-from lockstep_schemas.backend import INTERPRETER
+from lockstep_schemas.backend import INTERPRETER, WIDENED
 from lockstep_schemas.case import GPU_PLATFORMS, Compile
 
 OPTIONS: dict[str, type[bool] | type[int]] = {
@@ -50,8 +50,9 @@ def check_ftz(wanted: Compile, platform: str, kind: str) -> None:
         return
     if platform not in _ALWAYS_FLUSH:
         raise Unsupported(f"compile.ftz: no way is known to choose whether {platform} flushes subnormals")
-    if wanted.ftz == (kind == INTERPRETER):
-        habit = "the interpreter always keeps" if kind == INTERPRETER else f"the {platform.upper()} always flushes"
+    keeps = {INTERPRETER: "the interpreter always keeps", WIDENED: f"{WIDENED} keeps a narrower float's"}.get(kind)
+    if wanted.ftz == bool(keeps):
+        habit = keeps or f"the {platform.upper()} always flushes"
         raise Unsupported(f"compile.ftz: {habit} subnormals")
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.case import Variant
+from lockstep_schemas.inquiry import Inquiry, Step
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.result import Outcome, Stage, Uses
 
@@ -29,10 +30,13 @@ class Job(BaseModel):
     answered_by: str | None = None
     answer: Outcome | None = None
     """That of the reference which this job asked for. The bytes of its outputs follow, as blobs."""
+    inquiry: Inquiry | None = None
+    """The case is not to be judged: its failure is being explained, and this job takes the next step."""
 
     @property
     def seconds(self) -> float:
-        return self.case.timeout or self.limits.job_seconds
+        """An explanation's step compiles nothing, so its case's timeout says nothing of it."""
+        return (not self.inquiry and self.case.timeout) or self.limits.job_seconds
 
 
 class Reply(BaseModel):
@@ -47,6 +51,13 @@ class Reply(BaseModel):
     outcome: Outcome | None = None
     needs: str | None = None
     """The reference that the job must wait for."""
+    step: Step | None = None
+
+    @property
+    def judged(self) -> Outcome:
+        """For a job that can have come to nothing else."""
+        assert self.outcome is not None
+        return self.outcome
 
 
 def send(channel: socket.socket, message: BaseModel, blobs: Iterable[bytes] = ()) -> None:

@@ -58,10 +58,10 @@ def consult(job: Job, answer: Answer | None, program: Program, platform: str, ru
     if len(left_open) >= len(program.results):
         return Reference(None, f"the spec leaves its values open: they come from {left_open[0]}", left_open)
     if answer is None:
-        raise NeedsReference(named or (STEPWISE if _unfit(job, program, runs) else INTERPRETER))
+        raise NeedsReference(named or (STEPWISE if unfit(job, program, runs) else INTERPRETER))
     # A backend that is its own reference waits for the answer too, which says how the inputs are drawn.
     if answer.backend == job.backend:
-        why = f", and the interpreter is none here: {_unfit(job, program, runs) or 'it failed'}" if not named else ""
+        why = f", and the interpreter is none here: {unfit(job, program, runs) or 'it failed'}" if not named else ""
         return Reference(answer, f"{job.backend} cannot be its own reference{why}", left_open)
     if answer.outcome.verdict != Verdict.UNCHECKED:
         if not named and answer.backend == INTERPRETER:
@@ -71,7 +71,7 @@ def consult(job: Job, answer: Answer | None, program: Program, platform: str, ru
     return Reference(answer, None, left_open, _caveat(answer.backend, named, program, platform, job.kind))
 
 
-def _unfit(job: Job, program: Program, runs: int) -> str | None:
+def unfit(job: Job, program: Program, runs: int) -> str | None:
     """Why the interpreter is not the default reference of this job."""
     if job.backend == INTERPRETER:
         return "it is the backend under test"

@@ -10,6 +10,8 @@ CodeStage = Literal["optimized", "llvm", "ptx", "asm"]
 STAGES: tuple[str, ...] = get_args(CodeStage)
 PASS_LIST = "passes"
 """The artifact that lists the passes which ran."""
+CHANGES = "changes"
+"""The artifact that has the module after each pass that changed it."""
 INSPECTION_SUITE = "inspection"
 """Of the runs that only fetch texts."""
 MODULE_TEXT = "module"
@@ -72,7 +74,9 @@ class Check(Written):
 
 def artifact_name(stage_or_pass: str) -> str:
     """`ptx`, `passes`, `before:cse` and `after:cse` are themselves. A bare pass means the module after it."""
-    is_whole = stage_or_pass in (*STAGES, PASS_LIST, MODULE_TEXT) or stage_or_pass.startswith(("after:", "before:"))
+    is_whole = stage_or_pass in (*STAGES, PASS_LIST, CHANGES, MODULE_TEXT) or stage_or_pass.startswith(
+        ("after:", "before:")
+    )
     return stage_or_pass if is_whole else f"after:{stage_or_pass}"
 
 
@@ -88,6 +92,6 @@ class Artifact(Reported):
     """A text that the compiler made."""
 
     name: str
-    """A stage, `after:PASS`, `before:PASS`, `passes` or `module`."""
+    """A stage, `after:PASS`, `before:PASS`, `passes`, `changes` or `module`."""
     size: int
     digest: str

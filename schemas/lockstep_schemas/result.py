@@ -121,6 +121,11 @@ class Outcome(Finding):
     stderr: Prose | None = None
     """The last of what a runner wrote before it died or was stopped."""
 
+    @property
+    def reference_backend(self) -> str | None:
+        """If it was judged against one."""
+        return None if self.reference in ("outputs", "checks", "outputs and checks", "error") else self.reference
+
 
 @dataclass(frozen=True)
 class Answer:

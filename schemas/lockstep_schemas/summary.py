@@ -37,15 +37,15 @@ def markdown(run: Run, results: Sequence[ResultSummary], diff: Diff | None, publ
     for standing in standings(results, diff):
         by_topic[standing.topic].append(standing)
 
-    labels = [_code(f"{key}={value}") for key, value in list(run.labels.items())[:_MOST_OTHERS]]
+    labels = [code(f"{key}={value}") for key, value in list(run.labels.items())[:_MOST_OTHERS]]
     blocks = [
-        f"## {_MARKS[run.conclusion]} Lockstep, suite {_code(run.suite)}: {run.conclusion or run.status}",
+        f"## {_MARKS[run.conclusion]} Lockstep, suite {code(run.suite)}: {run.conclusion or run.status}",
         " · ".join([_link(run.id, public_url), *labels]),
         *_notes(run, results, diff, public_url),
         _counts(run),
     ]
     if diff:
-        blocks += _section("backends that only one run has, and that were not compared", diff.uncompared, _code)
+        blocks += _section("backends that only one run has, and that were not compared", diff.uncompared, code)
         blocks += _section("version changes", diff.versions, _version)
     for topic in filter(by_topic.__contains__, Topic):
         # Jobs that never ran come by the thousand, and would crowd out the failures.
@@ -61,12 +61,12 @@ def _notes(run: Run, results: Sequence[ResultSummary], diff: Diff | None, public
         yield f"**{reason}**"
     if run.baseline and diff:
         worse = f"**{diff.worse:,} got worse**" if diff.worse else "Nothing got worse"
-        since = f"since {_link(diff.before, public_url)} on {_code(run.baseline.branch)}"
+        since = f"since {_link(diff.before, public_url)} on {code(run.baseline.branch)}"
         yield f"{worse if run.conclusion else f'So far, {worse.lower()}'} {since}. Only what gets worse fails this run."
     elif run.baseline and run.worse is None:
-        yield f"There is no baseline on {_code(run.baseline.branch)} yet, so every failure that is not known counts."
+        yield f"There is no baseline on {code(run.baseline.branch)} yet, so every failure that is not known counts."
     if sender := uploader(run):
-        yield f"Uploaded by {_code(sender)}: no worker of the service computed these results."
+        yield f"Uploaded by {code(sender)}: no worker of the service computed these results."
     if run.conclusion == "success" and not run.counts.get(Verdict.PASS):
         yield "**Nothing passed.**"
     if run.partial and run.conclusion != "cancelled":
@@ -81,7 +81,7 @@ def _counts(run: Run) -> str:
     rows = [headers, ["---", *["--:"] * (len(headers) - 1)]]
     for backend in run.backends:
         numbers = [*(backend.counts.get(each, 0) for each in verdicts), backend.queued + backend.running]
-        rows.append([_code(backend.name), *(f"{each:,}" for each in numbers)][: len(headers)])
+        rows.append([code(backend.name), *(f"{each:,}" for each in numbers)][: len(headers)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -98,26 +98,26 @@ def _section(
 
 def _result(standing: Standing) -> str:
     result = standing.result
-    message = f": {_code(result.message)}" if result.message else ""
-    known = f" (known: {_code(result.known)})" if result.known else ""
-    return f"{_code(result.case)} on {_code(result.backend)}: {standing.verdict}{message}{known}"
+    message = f": {code(result.message)}" if result.message else ""
+    known = f" (known: {code(result.known)})" if result.known else ""
+    return f"{code(result.case)} on {code(result.backend)}: {standing.verdict}{message}{known}"
 
 
 def _removal(change: Change) -> str:
     assert change.before
-    return f"{_code(change.case)} on {_code(change.before.backend)}: was {change.before.verdict}"
+    return f"{code(change.case)} on {code(change.before.backend)}: was {change.before.verdict}"
 
 
 def _version(change: VersionChange) -> str:
-    return f"{change.what} on {_code(change.backend)}: {_code(change.before)} → {_code(change.after)}"
+    return f"{change.what} on {code(change.backend)}: {code(change.before)} → {code(change.after)}"
 
 
 def _link(run_id: str, public_url: str) -> str:
     page = page_of(run_id, public_url)
-    return f"[{_code(run_id)}]({page})" if page else _code(run_id)
+    return f"[{code(run_id)}]({page})" if page else code(run_id)
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     """On one line, and without its middle if it is long: paths and messages often differ only at their ends."""
     data = " ".join(legible(text).split()).encode()
     if len(data) > _MOST_BYTES:

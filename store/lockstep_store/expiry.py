@@ -8,14 +8,17 @@ from lockstep_schemas.result import Verdict
 from lockstep_store.clock import now
 from lockstep_store.database import Store
 from lockstep_store.endings import end_jobs
+from lockstep_store.explanation_tables import explanations
 from lockstep_store.fleet import is_live
+from lockstep_store.inquiries import is_claimable
 from lockstep_store.leases import MOST_ATTEMPTS
 from lockstep_store.tables import is_queued, jobs, runs, workers
 
 _MOST_COUNTED = 1000
 _SLOTS = select(workers.c.queue, func.sum(workers.c.concurrency)).where(is_live).group_by(workers.c.queue).subquery()
 _QUEUED = select(jobs.c.id).where(jobs.c.queue == _SLOTS.c.queue, is_queued).limit(_MOST_COUNTED).correlate(_SLOTS)
-_WAITING = select(_SLOTS, select(func.count()).select_from(_QUEUED.subquery()).scalar_subquery())
+_INQUIRIES = select(func.count()).where(explanations.c.queue == _SLOTS.c.queue, is_claimable).scalar_subquery()
+_WAITING = select(_SLOTS, select(func.count()).select_from(_QUEUED.subquery()).scalar_subquery() + _INQUIRIES)
 
 
 def expire_leases(store: Store) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pydantic import Field
-from sqlalchemy import Float, bindparam, delete, select, update
+from sqlalchemy import Float, bindparam, delete, literal_column, select, update
 
 from lockstep_schemas.case import Case
 from lockstep_schemas.result import Outcome
@@ -21,7 +21,7 @@ LEASE_SECONDS = 30
 MOST_ATTEMPTS = 3
 
 # `now` takes only a number, and these statements are built before the lease's length is known.
-_UNTIL = type(now())(bindparam("seconds", type_=Float))
+UNTIL = type(now())(bindparam("lease_seconds", type_=Float))
 _NEXT = (
     select(jobs.c.id)
     .where(jobs.c.queue == bindparam("from_queue"), is_queued)
@@ -29,21 +29,22 @@ _NEXT = (
     .limit(1)
     .with_for_update(skip_locked=True)
 )
-_IS_ITS_CASE = (cases.c.run == jobs.c.run) & (cases.c.position == jobs.c.position)
+# For SQLite, SQLAlchemy leaves tables' names out of RETURNING, and `run = run` would hold of any case.
+_IS_ITS_CASE = (cases.c.run == literal_column("jobs.run")) & (cases.c.position == literal_column("jobs.position"))
 _CLAIM = (
     update(jobs)
     .where(jobs.c.id == _NEXT.scalar_subquery())
-    .values(lease_until=_UNTIL, attempts=jobs.c.attempts + 1)
+    .values(lease_until=UNTIL, attempts=jobs.c.attempts + 1)
     .returning(
         *jobs.c["id", "attempts", "run", "position", "backend", "needs", "gives"],
         select(runs.c.id).where(runs.c.number == jobs.c.run).correlate(jobs).scalar_subquery(),
         jobs.c.attempts - jobs.c.excused,
-        select(cases.c.spec).where(_IS_ITS_CASE).correlate(jobs).scalar_subquery(),
+        select(cases.c.spec).where(_IS_ITS_CASE).scalar_subquery(),
     )
 )
 # Each claim counts an attempt, so a worker that lost its lease cannot pass for the next holder.
 HELD = (jobs.c.id == bindparam("job")) & (jobs.c.attempts == bindparam("attempt")) & is_held
-_RENEW = update(jobs).where(HELD).values(lease_until=_UNTIL)
+_RENEW = update(jobs).where(HELD).values(lease_until=UNTIL)
 _RELEASE = update(jobs).where(HELD).values(lease_until=None, excused=jobs.c.excused + 1)
 _TAKE = delete(jobs).where(HELD)
 
@@ -82,7 +83,7 @@ class Lease:
 def claim(store: Store, queue: str, seconds: float = LEASE_SECONDS) -> Lease | None:
     """The queue's lowest-ranked job, if it has any."""
     with store.singly() as connection:
-        row = connection.execute(_CLAIM, {"from_queue": queue, "seconds": seconds}).one_or_none()
+        row = connection.execute(_CLAIM, {"from_queue": queue, "lease_seconds": seconds}).one_or_none()
     return None if row is None else Lease(*row)
 
 
@@ -95,7 +96,7 @@ def case_of(store: Store, lease: Lease) -> Case:
 def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
     """False once the job was cancelled, expired or given to another worker."""
     with store.write() as connection:
-        return connection.execute(_RENEW, {**lease.proof, "seconds": seconds}).rowcount == 1
+        return connection.execute(_RENEW, {**lease.proof, "lease_seconds": seconds}).rowcount == 1
 
 
 def release(store: Store, lease: Lease) -> None:

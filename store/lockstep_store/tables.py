@@ -1,4 +1,4 @@
-"""The tables, but for those of callbacks. Only a migration makes or changes one, and a test holds the two equal."""
+"""The tables, but for callbacks and explanations. Only a migration changes one, and a test holds the two equal."""
 
 from sqlalchemy import (
     JSON,
@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 from lockstep_store.clock import Moment
 
-SCHEMA_VERSION = "0003"
+SCHEMA_VERSION = "0004"
 """The revision of the newest migration."""
 
 metadata = MetaData(

@@ -236,3 +236,15 @@ def test_a_retired_backend_takes_no_runs_until_a_worker_returns(store, worker):
         submit(store, 1)
     enlist(store)
     assert runs.get_run(store, submit(store, 1)).status == "queued"
+
+
+def test_a_lease_brings_the_case_of_its_own_run_and_position(store, worker):
+    for seeds in ((1, 2), (3, 4)):
+        submit(store, [passing(f"seed {seed}", seed=seed) for seed in seeds])
+    claimed = [leases.claim(store, "cpu") for _ in range(4)]
+    assert {(each.run, each.position): leases.case_of(store, each).seed for each in claimed} == {
+        (1, 0): 1,
+        (1, 1): 2,
+        (2, 0): 3,
+        (2, 1): 4,
+    }

@@ -43,7 +43,8 @@ def run(request):
             if checks:
                 fields = {"execute": False, **fields, "expect": {"checks": checks, **fields.get("expect", {})}}
             case = Case(**{"module": module, **fields}).on(backend, "")
-            return supervisor(backend, target).run(Job(case=case, limits=Limits(), backend=backend, kind=backend))[0]
+            job = Job(case=case, limits=Limits(), backend=backend, kind=backend)
+            return supervisor(backend, target).run(job)[0].outcome
 
         yield outcome
 

@@ -32,7 +32,7 @@ def job(case, backend="cpu", **limits):
 
 
 def run(supervisor, case, wanted=lambda: True, **more):
-    return supervisor.run(job(case, **more), (), wanted)[0]
+    return supervisor.run(job(case, **more), (), wanted)[0].outcome
 
 
 def runners(parent=None):

@@ -15,7 +15,16 @@ import lockstep_engine
 import lockstep_schemas
 from lockstep_schemas.refusals import Conflict
 
-_LIBRARIES = ("capstone", "filecheck", "flatbuffers", "protobuf", "pydantic", "pydantic-settings", "pyelftools")
+_LIBRARIES = (
+    "capstone",
+    "filecheck",
+    "flatbuffers",
+    "protobuf",
+    "pydantic",
+    "pydantic-settings",
+    "pyelftools",
+    "ruamel.yaml",
+)
 """What the engine imports besides jax and what comes with that."""
 _OLDEST_JAX, _OLDEST_PYTHON = (0, 10), (3, 11)
 _PROBE = f"""

@@ -31,8 +31,7 @@ def self_test(pinning: Pinning, supervisor: Supervisor, limits: Limits) -> Itera
 
     def trial(title: str, wanted: Verdict, **fields: Any) -> Trial:
         case = Case(**fields).on(name, platform)
-        outcome, _ = supervisor.run(Job(case=case, limits=limits, backend=name, kind=pinning.backend.name))
-        assert isinstance(outcome, Outcome), "these cases need no reference"
+        outcome = supervisor.run(Job(case=case, limits=limits, backend=name, kind=pinning.backend.name))[0].judged
         does_not_apply = any(each.state == "not applicable" for each in outcome.checks)
         return Trial(title, outcome, outcome.verdict == (Verdict.UNCHECKED if does_not_apply else wanted))
 

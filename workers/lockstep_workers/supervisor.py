@@ -78,18 +78,18 @@ class Supervisor:
 
     def run(
         self, job: Job, tensors: Collection[bytes] = (), wanted: Wanted = lambda: True
-    ) -> tuple[Outcome | str, list[bytes]]:
-        """The job's outcome with the tensors to keep, or the name of the reference that it needs first."""
+    ) -> tuple[Reply, list[bytes]]:
+        """The job's outcome, the reference that it needs first, or an explanation's step; with the bytes to keep."""
         job = job.model_copy(update={"dump_to": self._dump})
         try:
-            outcome, blobs, lost = self._attempt(job, tensors, wanted)
+            reply, blobs, lost = self._attempt(job, tensors, wanted)
             # An earlier case may have corrupted or bloated the runner, and this one is not to blame. Or the compiler
             # may have dumped all that the checks need, before it died or hung.
             if lost:
-                outcome, blobs, _ = self._attempt(job, tensors, wanted)
+                reply, blobs, _ = self._attempt(job, tensors, wanted)
         finally:
             shutil.rmtree(self._dump, ignore_errors=True)
-        return outcome, blobs
+        return reply, blobs
 
     def close(self) -> None:
         if self._runner is not None:
@@ -98,16 +98,16 @@ class Supervisor:
             self._scratch.cleanup()
             self._scratch = None
 
-    def _attempt(self, job: Job, tensors: Collection[bytes], wanted: Wanted) -> tuple[Outcome | str, list[bytes], bool]:
+    def _attempt(self, job: Job, tensors: Collection[bytes], wanted: Wanted) -> tuple[Reply, list[bytes], bool]:
         """Also says whether another attempt may fare better."""
         fingerprint = self.ready(wanted)
         assert self._runner is not None
         runner, reached = self._runner, Reply(stage="load")
         deadline = time.monotonic() + job.seconds
 
-        def stopped(verdict: Verdict, message: str | None = None) -> Outcome:
+        def stopped(verdict: Verdict, message: str | None = None) -> Reply:
             ending, stderr = self._reap(runner)
-            return Outcome(
+            outcome = Outcome(
                 verdict=verdict,
                 message=message or _last_words(ending, stderr),
                 stage=reached.stage,
@@ -116,18 +116,19 @@ class Supervisor:
                 stderr=stderr,
                 fingerprint=fingerprint,
             )
+            return Reply(outcome=outcome)
 
         try:
             runner.send(job, tensors)
             while True:
                 if received := runner.receive(_TICK_SECONDS):
                     reply, blobs = received
-                    if reply.needs:
-                        return reply.needs, [], False
+                    if reply.needs or reply.step:
+                        return reply, blobs, False
                     if outcome := reply.outcome:
                         if outcome.stage == "execute":  # A fault on a device can outlast the program.
                             self._reap(runner)
-                        return outcome.model_copy(update={"fingerprint": fingerprint}), blobs, False
+                        return Reply(outcome=outcome.model_copy(update={"fingerprint": fingerprint})), blobs, False
                     reached = reply
                 elif runner.resident_bytes > job.limits.job_bytes:
                     message = f"the runner's memory grew past {job.limits.name('job_bytes')}"

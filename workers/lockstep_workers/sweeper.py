@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import psutil
 
 from lockstep_schemas.refusals import Unreachable
-from lockstep_store import expiry, leases
+from lockstep_store import expiry, explanations, leases
 from lockstep_store.database import Store
 from lockstep_workers.periodic import every
 
@@ -25,6 +25,7 @@ def sweeping(store: Store, wake: Callable[[], None], unserved_seconds: float) ->
                 end_abandoned_runs(store)
                 expiry.expire_leases(store)
                 expiry.expire_unserved(store, unserved_seconds)
+                explanations.expire(store, unserved_seconds)
             expiry.expire_deadlines(store)
         except Unreachable:
             # No worker could be heard during the outage, so its silence says nothing until it has had time to speak.

@@ -15,11 +15,14 @@ from typing import TypeVar
 
 from lockstep_engine.backends import check_pool_name
 from lockstep_engine.protocol import Job
+from lockstep_schemas.case import Case
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.refusals import Unreachable
-from lockstep_store import fleet, leases, references
+from lockstep_store import fleet, inquiries, leases, references
 from lockstep_store.database import Store
 from lockstep_workers.crew import Crew
+from lockstep_workers.explaining import explain
+from lockstep_workers.floor import Floor
 from lockstep_workers.periodic import every, surviving
 from lockstep_workers.supervisor import Abandoned, CannotServe, Supervisor, Wanted
 
@@ -36,31 +39,6 @@ _LOST = "was lost: it was cancelled, or its lease ran out"
 log = logging.getLogger(__name__)
 
 
-class _Floor:
-    """Jobs share it, but for one that must run alone. That waits for those in hand, and holds back the next."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._jobs, self._reserved = 0, False
-
-    @contextmanager
-    def taken(self, *, alone: bool) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._reserved)
-            if alone:
-                self._reserved = True
-                self._changed.wait_for(lambda: self._jobs == 0)
-            self._jobs += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._jobs -= 1
-                if alone:
-                    self._reserved = False
-                self._changed.notify_all()
-
-
 class Worker:
     def __init__(self, store: Store, crew: Crew, limits: Limits, private_to: str | None = None) -> None:
         self.crew, self.pinning = crew, crew.pinning
@@ -75,7 +53,7 @@ class Worker:
         self._store, self._limits, self._private_to = store, limits, private_to
         self._ids: dict[str, int] = {}
         self._turns = deque(self.queues.values())
-        self._floor = _Floor()
+        self._floor = Floor()
         self._idle: queue.LifoQueue[Supervisor] = queue.LifoQueue()
 
     @contextmanager
@@ -104,6 +82,9 @@ class Worker:
         supervisor, handed_on = self._idle.get(), False
         try:
             until = time.monotonic() + _TURN_SECONDS
+            # Explanations come first, since each of their jobs waits for the last. Runs keep half the turn.
+            while time.monotonic() < until - _TURN_SECONDS / 2 and self._explain(supervisor):
+                handed_on = True
             self._turns.rotate()
             for own_queue in list(self._turns):
                 while (made_work := self._next(own_queue, supervisor)) is not None:
@@ -137,9 +118,7 @@ class Worker:
         try:
             return self._judge(lease, supervisor)
         except (Abandoned, CannotServe) as reason:
-            if isinstance(reason, CannotServe):  # No fault of the case's, so another worker gets it.
-                self.failure = reason
-                self.stopping.set()
+            self._note(reason)
             _tell(lease, "was given back" if self.stopping.is_set() else _LOST)
             self._patiently(partial(leases.release, self._store, lease))
             return False
@@ -147,20 +126,41 @@ class Worker:
             _tell(lease, "was lost: it is left until its lease runs out")
             raise
 
+    def _note(self, reason: Exception) -> None:
+        if isinstance(reason, CannotServe):  # No fault of the case's, so another worker gets it.
+            self.failure = reason
+            self.stopping.set()
+
     def _judge(self, lease: leases.Lease, supervisor: Supervisor) -> bool:
         job, tensors = self._patiently(partial(self._job, lease))
-        outcome, kept = supervisor.run(job, tensors, self._while_held(lease))
-        if isinstance(outcome, str):
-            its_queue = fleet.queue_name(outcome, self._private_to)
-            if not self._patiently(partial(references.park, self._store, lease, job.case, outcome, its_queue)):
+        reply, kept = supervisor.run(job, tensors, self._while_held(partial(leases.renew, self._store, lease)))
+        if reply.needs:
+            its_queue = fleet.queue_name(reply.needs, self._private_to)
+            if not self._patiently(partial(references.park, self._store, lease, job.case, reply.needs, its_queue)):
                 _tell(lease, _LOST)
             return True
+        outcome = reply.judged
         self.fingerprint = outcome.fingerprint or self.fingerprint
         if self._patiently(partial(leases.finish, self._store, lease, self._ids[lease.backend], outcome, kept)):
             _tell(lease, f"ended: {outcome.verdict}", outcome.verdict.value)
         else:
             _tell(lease, _LOST)
         return job.as_reference
+
+    def _explain(self, supervisor: Supervisor) -> bool:
+        """Does one job of an explanation. False if there was none."""
+        with self._floor.taken(alone=False):
+            if not (
+                self._takes_work and (lease := inquiries.claim(self._store, self.queues.values(), self.lease_seconds))
+            ):
+                return False
+            run = partial(supervisor.run, wanted=self._while_held(partial(inquiries.renew, self._store, lease)))
+            try:
+                explain(self._store, lease, self._job_of, run)
+            except (Abandoned, CannotServe) as reason:
+                self._note(reason)
+                inquiries.release(self._store, lease)
+        return True
 
     def _patiently(self, step: Callable[[], T]) -> T:
         """Waits out an outage of the database, which would otherwise cost the job in hand one of its attempts."""
@@ -177,26 +177,27 @@ class Worker:
         """With the outputs of its reference, if that has answered."""
         asker = lease.gives and references.asker(self._store, lease.gives)
         answer = references.answer_of(self._store, lease.needs) if lease.needs else None
-        case = leases.case_of(self._store, lease).on(*asker or (lease.backend, self.fingerprint.platform))
-        job = Job(
-            case=case.for_reference() if lease.gives else case,
-            limits=self._limits,
-            backend=lease.backend,
-            kind=self.pinning.backend.name if lease.backend == self.pinning.name else lease.backend,
-            as_reference=lease.gives is not None,
-            answered_by=answer.backend if answer else None,
-            answer=answer.outcome if answer else None,
-        )
+        job = self._job_of(leases.case_of(self._store, lease), lease.backend, asker or None)
+        if lease.gives:
+            return job.model_copy(update={"case": job.case.for_reference(), "as_reference": True}), []
+        if answer:
+            job = job.model_copy(update={"answered_by": answer.backend, "answer": answer.outcome})
         return job, list(answer.tensors.values()) if answer else []
 
-    def _while_held(self, lease: leases.Lease) -> Wanted:
+    def _job_of(self, case: Case, backend: str, seen_by: tuple[str, str] | None = None) -> Job:
+        """`seen_by` is the backend and platform whose overrides apply, if they are another's."""
+        kind = self.pinning.backend.name if backend == self.pinning.name else backend
+        variant = case.on(*seen_by or (backend, self.fingerprint.platform))
+        return Job(case=variant, limits=self._limits, backend=backend, kind=kind)
+
+    def _while_held(self, renew: Callable[[float], bool]) -> Wanted:
         renewed, held = time.monotonic(), True
 
         def wanted() -> bool:
             nonlocal renewed, held
             if time.monotonic() - renewed > min(_RENEW_SECONDS, self.lease_seconds / 4):
                 with surviving("renewing a lease"):
-                    held = leases.renew(self._store, lease, self.lease_seconds)
+                    held = renew(self.lease_seconds)
                 renewed = time.monotonic()
             return held and not self.stopping.is_set()
 

@@ -10,11 +10,12 @@ from lockstep_api.dashboard.runs import Typed
 from lockstep_api.dashboard.session import Posting, Reading
 from lockstep_schemas.checks import INSPECTION_SUITE, MODULE_TEXT, STAGES
 from lockstep_schemas.dtypes import TensorType, element_type
+from lockstep_schemas.explanation import obstacle
 from lockstep_schemas.formats import format_of
 from lockstep_schemas.model import Name, printable
 from lockstep_schemas.result import Result
 from lockstep_schemas.run import RunRequest
-from lockstep_store import across, history, results, runs, stored_cases, submission
+from lockstep_store import across, explanations, history, results, runs, stored_cases, submission
 from lockstep_store.database import Store
 
 router = page_router()
@@ -70,6 +71,8 @@ def case_page(
         if len(has_outputs) > 1 and (measure or not is_heavy)
         else None,
         history=chosen and history.history(store, run.suite, listing.name, chosen.backend, limit=_MOMENTS),
+        is_explicable=chosen is not None and not obstacle(chosen) and not run.uploaded,
+        explanation=chosen and explanations.latest_of(store, chosen.id),
         server=visit.service.public_url or str(visit.request.base_url).rstrip("/"),
         **_compiled(store, found, chosen, stage, other),
     )

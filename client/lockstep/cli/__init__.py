@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import backends, callbacks, comparing, compiler, doctor, logs, operate, prune, run, show, tokens
+from lockstep.cli import (
+    backends,
+    callbacks,
+    comparing,
+    compiler,
+    doctor,
+    explain,
+    logs,
+    operate,
+    prune,
+    run,
+    show,
+    tokens,
+)
 from lockstep_schemas.model import printable
 from lockstep_schemas.refusals import LockstepError
 
@@ -17,6 +30,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(run.rerun)
 app.command()(show.show)
+app.command()(explain.explain)
 app.command()(comparing.compare)
 app.command()(comparing.diff)
 app.command()(comparing.history)

@@ -6,7 +6,7 @@ import typer
 from rich.text import Text
 
 from lockstep.cli import report
-from lockstep.cli.explanation import described
+from lockstep.cli.one_result import described
 from lockstep.cli.source import AsJson, Server, opened
 from lockstep_schemas.backend import Backend, BackendList
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from lockstep.cli.explanation import styled
+from lockstep.cli.one_result import styled
 from lockstep_schemas.diff import Change, Diff, Kind
 from lockstep_schemas.model import printable
 

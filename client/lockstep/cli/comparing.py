@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lockstep.cli import report
 from lockstep.cli.changes import print_diff
-from lockstep.cli.explanation import described, errors, styled
+from lockstep.cli.one_result import described, errors, styled
 from lockstep.cli.outputs import EveryRow
 from lockstep.cli.source import AsJson, Server, in_order, opened
 from lockstep_schemas.agreement import Agreement, groups_of

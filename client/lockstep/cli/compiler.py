@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lockstep.cli import hosting
-from lockstep.cli.explanation import described
+from lockstep.cli.one_result import described
 from lockstep.cli.source import Server, Source, submitted
 from lockstep_schemas.case import Case, Expect, Variant
 from lockstep_schemas.checks import INSPECTION_SUITE, PASS_LIST, ArtifactName, artifact_name

@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from lockstep.cli import hosting, report
-from lockstep.cli.explanation import described
+from lockstep.cli.one_result import described
 from lockstep.cli.operate import Devices, indices
 from lockstep_schemas.limits import Limits
 from lockstep_schemas.model import printable

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,11 +26,26 @@ from lockstep_workers.sweeper import end_abandoned_runs, sweeping
 from lockstep_workers.worker import Worker
 
 
+@dataclass(frozen=True)
+class Staff:
+    """Workers that take only what is queued under `private_to`."""
+
+    store: Store
+    workers: Sequence[Worker]
+    private_to: str
+    wake: Callable[[], None]
+
+    def raise_if_lost(self) -> None:
+        """If one has lost its device."""
+        if failure := next((worker.failure for worker in self.workers if worker.failure), None):
+            raise failure
+
+
 class Local:
     """A `Source` that needs no server."""
 
-    def __init__(self, store: Store, workers: Sequence[Worker] = ()) -> None:
-        self._store, self._workers = store, workers
+    def __init__(self, store: Store, staff: Staff | None = None) -> None:
+        self._store, self._staff = store, staff
         end_abandoned_runs(store)  # There may be no server to sweep, and their readers would wait for ever.
 
     def runs(self) -> Iterator[Run]:
@@ -39,8 +54,8 @@ class Local:
     def wait(self, run_id: str, timeout: float) -> Run:
         until = time.monotonic() + timeout
         while time.monotonic() < until and not runs.is_finished(self._store, run_id):
-            if failure := next((worker.failure for worker in self._workers if worker.failure), None):
-                raise failure
+            if self._staff:
+                self._staff.raise_if_lost()
             time.sleep(0.025)
         return runs.get_run(self._store, run_id)
 
@@ -85,20 +100,25 @@ class Local:
 
 
 @contextmanager
-def served(request: RunRequest, crews: Sequence[Crew], origin: submission.Origin | None) -> Iterator[tuple[Local, str]]:
-    """Submits `request` to workers that take only its jobs, and gives the run's id."""
+def staffed(crews: Sequence[Crew]) -> Iterator[Staff]:
     settings, limits, private = Settings.read(), Limits.read(), secrets.token_hex(6)
     with closing(settings.embedded_store()) as store:
         workers = [Worker(store, crew, limits, private) for crew in crews]
         with working(workers) as wake, sweeping(store, wake, settings.unserved_seconds):
-            run_id = submission.submit(
-                store, request, limits, replace(origin or submission.Origin(), private_to=private)
-            )
-            try:
-                wake()
-                yield Local(store, workers), run_id
-            finally:
-                runs.cancel(store, run_id)  # No other worker will ever take what is left.
+            yield Staff(store, workers, private, wake)
+
+
+@contextmanager
+def served(request: RunRequest, crews: Sequence[Crew], origin: submission.Origin | None) -> Iterator[tuple[Local, str]]:
+    """Gives the run's id too."""
+    with staffed(crews) as staff:
+        origin = replace(origin or submission.Origin(), private_to=staff.private_to)
+        run_id = submission.submit(staff.store, request, Limits.read(), origin)
+        try:
+            staff.wake()
+            yield Local(staff.store, staff), run_id
+        finally:
+            runs.cancel(staff.store, run_id)  # No other worker will ever take what is left.
 
 
 def _pages(fetch: Callable[..., RunPage | ResultPage]) -> Iterator[Any]:

@@ -35,9 +35,9 @@ class Outputs:
 
             links = _without_credentials(self.server) if self.server else ""
             if self.junit:
-                _write(self.junit, junit_xml(run, results, diff, links))
+                write(self.junit, junit_xml(run, results, diff, links))
             if self.markdown:
-                _write(self.markdown, markdown(run, results, diff, links).encode())
+                write(self.markdown, markdown(run, results, diff, links).encode())
         if self.as_json:
             document = {
                 "run": run.model_dump(mode="json"),
@@ -54,7 +54,7 @@ def _without_credentials(server: str) -> str:
     return str(httpx.URL(server).copy_with(userinfo=b"")).rstrip("/")
 
 
-def _write(path: Path, content: bytes) -> None:
+def write(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lockstep.cli.changes import print_diff
-from lockstep.cli.explanation import explanation, styled
+from lockstep.cli.one_result import explanation, styled
 from lockstep.cli.source import Source
 from lockstep_schemas.agreement import groups_of
 from lockstep_schemas.diff import Diff

@@ -97,7 +97,7 @@ def run(
         raise Invalid(f"{'--local' if local else '--callback'} needs --server, or LOCKSTEP_SERVER")
     if update and not known:
         raise Invalid("--update-known-failures needs --known-failures FILE")
-    found = _cases_in(paths)
+    found = cases_in(paths)
     fields = {"seed": seed, "distribution": distribution, "iterations": iterations, "repeat": repeat, "keep": keep}
     cases = selection.amended(
         selection.matching(found, patterns) if patterns else found,
@@ -180,7 +180,7 @@ def _again(run_id: str, failures: bool, server: str | None, how: hosting.Hosting
         yield started
 
 
-def _cases_in(paths: list[Path]) -> list[Case]:
+def cases_in(paths: list[Path]) -> list[Case]:
     if not (cases := load_cases(*paths, note=_note)):
         sought = ", ".join(f"*{suffix}" for suffix in CASE_SUFFIXES + MODULE_SUFFIXES)
         raise Invalid(f"no cases in {', '.join(map(str, paths))}; a folder is searched for {sought} and XLA's dumps")

@@ -9,7 +9,7 @@ import typer
 from rich.text import Text
 
 from lockstep.cli import compiler, hosting, outputs, report
-from lockstep.cli.explanation import explanation
+from lockstep.cli.one_result import explanation
 from lockstep.cli.source import AsJson, Server, Source, opened
 from lockstep_schemas.model import printable
 from lockstep_schemas.npy import to_npy

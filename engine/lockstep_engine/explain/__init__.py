@@ -1,0 +1,43 @@
+"""Explains a failed result, as a chain of short jobs.
+
+Each phase is plain sequential code that asks `Lab` to run probes, which are ordinary cases. A probe that has no
+answer yet ends the job. The next job runs the probe, and the one after enters the phase again, with that answer.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from lockstep_engine import xla
+from lockstep_engine.explain import blame, confirm, reduce, reproducer, where, who
+from lockstep_engine.explain.lab import Lab, NeedsProbe, OutOfTime
+from lockstep_engine.protocol import Job
+from lockstep_schemas.explanation import Phase
+from lockstep_schemas.inquiry import Step
+
+_PHASES: dict[Phase, tuple[Callable[[Lab], None], float, str]] = {
+    "confirming": (confirm.confirm, 1.0, "repeating the failure"),
+    "locating": (where.locate, 0.5, "looking for the first wrong op"),
+    "measuring": (who.measure, 0.6, "comparing with cpu-f64"),
+    "reducing": (reduce.reduce, 0.8, "reducing"),
+    "verifying": (reproducer.offer, math.inf, "running the reduced case"),
+    "blaming": (blame.blame, 1.0, "looking for the pass"),
+}
+"""Each with the share of the budget by which it must end, so that it leaves some for those after it."""
+
+
+def advance(job: Job, blobs: Sequence[bytes], device: xla.Device) -> tuple[Step, list[bytes]]:
+    """Goes on until a probe is needed. Returns the blobs that are new too."""
+    lab, order = Lab(job, blobs, device), list(_PHASES)
+    with xla.mlir_context():
+        while phase := lab.findings.phase:
+            work, lab.share, doing = _PHASES[phase]
+            try:
+                work(lab)
+            except NeedsProbe as needs:
+                return lab.step(needs.probe)
+            except OutOfTime:
+                lab.note(f"time ran out while {doing}")
+            lab.settle()
+            rest = order[order.index(phase) + 1 :] if lab.state.goes_on else []
+            lab.report(phase=next(iter(rest), None), progress="")
+    return lab.step(None)

@@ -1,0 +1,162 @@
+"""What an explanation remembers from one job to the next, and how it gets a probe run."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from pydantic import BaseModel
+
+from lockstep_engine import xla
+from lockstep_engine.explain.pieces import Piece
+from lockstep_engine.protocol import Job
+from lockstep_engine.records import record
+from lockstep_schemas.case import Case, Compile, SomePasses
+from lockstep_schemas.comparison import Rule
+from lockstep_schemas.dtypes import Array
+from lockstep_schemas.inquiry import Probe, Step
+from lockstep_schemas.result import Outcome, TensorRecord, Verdict
+from lockstep_schemas.tensor import TypedTensor, digest
+
+T = TypeVar("T")
+_LEAST_PROBE_SECONDS = 10
+
+
+class NeedsProbe(Exception):
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+
+
+class OutOfTime(Exception):
+    """The phase has had its share of the budget."""
+
+
+class Kept(BaseModel):
+    """A piece, by the digests of its blobs."""
+
+    module: str
+    inputs: list[TensorRecord]
+
+
+class State(BaseModel):
+    goes_on: bool = False
+    """The failure came again, and there is more to find."""
+    inputs: list[TensorRecord] = []
+    """The case's, as they were when it failed."""
+    output: int = 0
+    """The one that differs."""
+    expected: TensorRecord | None = None
+    rule: Rule | None = None
+    """That which it failed by, unless it is the default."""
+    is_gross: bool = True
+    """It fails by the default rule too. Then lesser differences are another matter, whatever its own rule."""
+    f32_bound: float = 0
+    op_count: int = 0
+    subject: Kept | None = None
+    """The case in plain StableHLO, if that fails as it does."""
+    leads: list[Kept] = []
+    """Smaller pieces that are likely to."""
+    best: Kept | None = None
+    is_smallest: bool = False
+    """Nothing more could be taken from it."""
+    files: dict[str, str] = {}
+    memory: dict[str, Any] = {}
+    answers: dict[str, Outcome] = {}
+    asked: str | None = None
+
+
+@dataclass(frozen=True)
+class Ran:
+    outcome: Outcome
+    outputs: list[Array] | None
+    """None unless it ran for its values, to the end."""
+
+
+class Lab:
+    def __init__(self, job: Job, blobs: Sequence[bytes], device: xla.Device) -> None:
+        assert job.inquiry is not None
+        self.job, self.inquiry, self.device = job, job.inquiry, device
+        self.failure, self.findings = job.inquiry.failure, job.inquiry.findings
+        self.is_mismatch = self.failure.verdict == Verdict.FAIL
+        self.executes = job.case.executes and device.executes
+        self.share = 1.0
+        self.blobs = {digest(each): each for each in blobs}
+        self._stored = set(self.blobs)
+        self.state = State.model_validate_json(job.inquiry.state or "{}")
+        if self.state.asked and job.inquiry.answer:
+            self.state.answers[self.state.asked] = job.inquiry.answer
+
+    def report(self, **changes: Any) -> None:
+        self.findings = self.findings.model_copy(update=changes)
+
+    def note(self, text: str) -> None:
+        if text not in self.findings.notes:
+            self.report(notes=[*self.findings.notes, text])
+
+    def run(self, backend: str, case: Case, *, for_values: bool = True) -> Ran:
+        key = digest(f"{backend} {for_values} {case.model_dump_json()}".encode())
+        if (outcome := self.state.answers.get(key)) is None:
+            left = math.inf if math.isinf(self.share) else self.share * self.inquiry.budget - self.inquiry.seconds
+            if left <= 0:
+                raise OutOfTime
+            self.state.asked = key
+            timed = case.model_copy(
+                update={"timeout": min(self.job.case.timeout or self.job.seconds, max(left, _LEAST_PROBE_SECONDS))}
+            )
+            raise NeedsProbe(Probe(backend=backend, case=timed, for_values=for_values))
+        has_values = for_values and outcome.verdict == Verdict.UNCHECKED
+        return Ran(outcome, list(map(self.array, outcome.outputs)) if has_values else None)
+
+    def on_backend(self, case: Case, skip: Sequence[str] = ()) -> Ran:
+        """Compiled as the failed case was, but without the passes in `skip`."""
+        update = {"compile": self.compile(skip), "execute": self.job.case.execute}
+        return self.run(self.job.backend, case.model_copy(update=update), for_values=self.executes)
+
+    def on_reference(self, case: Case) -> list[Array] | None:
+        return self.run(self.findings.reference, case).outputs if self.findings.reference else None
+
+    def compile(self, skip: Sequence[str] = ()) -> Compile:
+        wanted = self.job.case.compile
+        return wanted.model_copy(update={"passes": SomePasses(skip=[*wanted.skip, *skip])}) if skip else wanted
+
+    def once(self, key: str, work: Callable[[], T]) -> T:
+        """Remembers a small JSON value for the rest of the phase, in place of the probes that it took."""
+        if key not in self.state.memory:
+            self.state.memory[key] = work()
+            self.state.answers.clear()
+        return cast(T, self.state.memory[key])
+
+    def settle(self) -> None:
+        self.state.answers.clear()
+        self.state.memory.clear()
+
+    def original(self) -> Case:
+        """The case, on the inputs that it failed on, and expecting nothing."""
+        given = self.job.case.for_reference().model_dump(exclude={"inputs", "iterations", "distribution"})
+        return Case(**given, inputs=list(map(self.array, self.state.inputs)) if self.executes else None)
+
+    def put(self, data: bytes) -> str:
+        self.blobs[key := digest(data)] = data
+        return key
+
+    def record(self, array: Array) -> TensorRecord:
+        return record(array, None, math.inf, self.blobs)
+
+    def array(self, kept: TensorRecord) -> Array:
+        return TypedTensor(dtype=kept.dtype, shape=kept.shape, base64=self.blobs[kept.digest]).array()
+
+    def keep(self, piece: Piece) -> Kept:
+        return Kept(module=self.put(piece.text.encode()), inputs=list(map(self.record, piece.inputs)))
+
+    def piece(self, kept: Kept) -> Piece:
+        return Piece(self.blobs[kept.module].decode(), list(map(self.array, kept.inputs)))
+
+    def step(self, probe: Probe | None) -> tuple[Step, list[bytes]]:
+        state = self.state.model_dump_json()
+        named = {*re.findall(r"[0-9a-f]{64}", state)} if probe else {*self.state.files.values()}
+        if probe and self.findings.phase in ("confirming", "locating", "measuring"):
+            named.update(each.digest for outputs in self.inquiry.others.values() for each in outputs)
+        keeps = sorted(named & self.blobs.keys())
+        step = Step(findings=self.findings, state=state, probe=probe, files=self.state.files, keeps=keeps)
+        return step, [self.blobs[key] for key in keeps if key not in self._stored]

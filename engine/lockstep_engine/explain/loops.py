@@ -1,0 +1,86 @@
+"""Finds the first iteration of a loop after which its state differs from the reference's."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lockstep_engine import mlir
+from lockstep_engine.entry import add_parameter, set_results
+from lockstep_engine.explain.lab import Lab
+from lockstep_engine.explain.pieces import Graph, Piece
+from lockstep_engine.explain.sameness import departing, fails
+from lockstep_engine.inline import splice
+from lockstep_engine.xla import ir
+from lockstep_schemas.dtypes import Array
+
+_UNLIMITED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Difference:
+    iteration: int
+    iterations: int
+    body: Piece | None
+    """That iteration alone, from the reference's state, if it is wrong even so."""
+
+
+def first_difference(lab: Lab, alone: Piece) -> Difference | None:
+    """None unless the piece is a loop over plain tensors."""
+    loop = alone.graph.ops[-1]
+    if loop.name != "stablehlo.while" or len(alone.graph.results) != len(loop.results):
+        return None
+    counting = _counting(alone)
+
+    def stopped(limit: int) -> Piece:
+        return replace(counting, inputs=[*counting.inputs[:-1], np.array(limit, np.int32)])
+
+    def differs(limit: int) -> bool:
+        case = stopped(limit).case
+        return bool(departing(lab, lab.on_backend(case).outputs, lab.on_reference(case)))
+
+    if not differs(_UNLIMITED) or (last := lab.on_reference(counting.case)) is None:
+        return None
+    total, good, bad = int(last[-1]), 0, 1
+    while bad <= total and not differs(bad):  # From the start, as a difference can come and go.
+        good, bad = bad, min(2 * bad, total + 1)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (good, middle) if differs(middle) else (middle, bad)
+    if bad > total or (state := lab.on_reference(stopped(good).case)) is None:
+        return None
+    body = _one_iteration(alone, state[:-1])
+    return Difference(bad, total, body if fails(lab, body) else None)
+
+
+def _counting(alone: Piece) -> Piece:
+    """The loop stops at the count that a last argument gives, and returns its count too."""
+    graph, scalar = Graph(alone), ir.Type.parse("tensor<i32>")
+    old, limit = graph.ops[-1], add_parameter(graph.entry, scalar)
+    with ir.InsertionPoint(old):
+        zero, one = (mlir.constant(np.array(each, np.int32)) for each in (0, 1))
+        types = [*(each.type for each in old.results), scalar]
+        loop = ir.Operation.create(old.name, types, [*old.operands, zero], regions=2)
+    for region, new in zip(old.regions, loop.regions, strict=True):
+        region.blocks[0].append_to(new)
+    for block, is_condition in ((loop.regions[0].blocks[0], True), (loop.regions[1].blocks[0], False)):
+        count, end = block.add_argument(scalar, ir.Location.unknown()), block.operations[len(block.operations) - 1]
+        with ir.InsertionPoint(end):
+            if is_condition:
+                less = {"comparison_direction": "#stablehlo<comparison_direction LT>"}
+                is_early = mlir.build("compare", end.operands[0].type, [count, limit], **less)
+                returned = [mlir.build("and", is_early.type, [end.operands[0], is_early])]
+            else:
+                returned = [*end.operands, mlir.build("add", scalar, [count, one])]
+            ir.Operation.create("stablehlo.return", operands=returned)
+        end.operation.erase()
+    set_results(graph.entry, list(loop.results))
+    old.erase()
+    return Piece.of(graph.module, [*alone.inputs, np.array(_UNLIMITED, np.int32)])
+
+
+def _one_iteration(alone: Piece, state: list[Array]) -> Piece:
+    graph = Graph(alone)
+    loop = graph.ops[-1]
+    parameters = [add_parameter(graph.entry, each.type) for each in loop.operands]
+    splice(loop.regions[1].blocks[0], parameters, loop)
+    return Piece.of(graph.module, [*alone.inputs, *state])

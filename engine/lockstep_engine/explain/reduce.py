@@ -1,0 +1,114 @@
+"""Shrinks the module and its inputs for as long as the same failure holds."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from lockstep_engine import mlir
+from lockstep_engine.entry import drop_attribute
+from lockstep_engine.explain import halving
+from lockstep_engine.explain.lab import Lab
+from lockstep_engine.explain.pieces import Graph, Piece, Ref
+from lockstep_engine.explain.sameness import fails
+from lockstep_engine.generate import generate
+from lockstep_engine.inline import splice
+from lockstep_engine.needs import Need
+from lockstep_engine.refusal import counted
+from lockstep_schemas.dtypes import Array
+
+Candidates = Iterator[tuple[str, Callable[[], Piece | None]]]
+"""Each has a name under which it is tried once a round, and is made only then."""
+
+_GAINED = "gained"
+_WITH_BODIES = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
+
+
+def reduce(lab: Lab) -> None:
+    state = lab.state
+    if state.subject is None:
+        return
+    best = lab.piece(state.best or state.subject)
+    while True:
+        lab.report(progress=f"{counted(best.graph.op_count, 'op')} left")
+        for name, make in _candidates(lab, best):
+            if name not in state.memory and (smaller := _tried(lab, best, name, make)):
+                best, state.best, state.memory[_GAINED] = smaller, lab.keep(smaller), True
+                break
+        else:
+            if _GAINED not in state.memory:
+                state.is_smallest = True
+                return
+            state.leads = []
+            lab.settle()  # What did not work may now.
+
+
+def _tried(lab: Lab, best: Piece, name: str, make: Callable[[], Piece | None]) -> Piece | None:
+    piece = make()
+    works = lab.once(name, lambda: piece is not None and _size(piece) < _size(best) and fails(lab, piece))
+    return piece if works else None
+
+
+def _size(piece: Piece) -> tuple[int, ...]:
+    graph = piece.graph
+    elements = sum(each.size for each in piece.inputs) + sum(graph.type(ref).nbytes for ref in graph.results)
+    return graph.op_count, len(graph.results), elements, len(str(graph.module))
+
+
+def _candidates(lab: Lab, best: Piece) -> Candidates:
+    graph = best.graph
+    for number, lead in enumerate(lab.state.leads):
+        yield f"lead {number}", partial(lab.piece, lead)
+    if middle := len(graph.results) // 2:
+        for half in (graph.results[:middle], graph.results[middle:]):
+            yield f"only {half} of {len(graph.ops)}", partial(best.observing, half)
+    # Counted from the end, so that the runs which are still to be tried keep their names when one has gone.
+    for length in (2**power for power in reversed(range(max(1, len(graph.ops) - 1).bit_length()))):
+        for after in reversed(range(0, len(graph.ops), length)):
+            gone = range(max(0, len(graph.ops) - after - length), len(graph.ops) - after)
+            yield f"without {length} before the last {after}", partial(_without, lab, best, gone)
+    for index, op in enumerate(graph.ops):
+        if op.name in _WITH_BODIES:
+            for region in range(op.name == "stablehlo.while", len(op.regions)):
+                yield f"region {region} of {index} of {len(graph.ops)}", partial(_opened, best, index, region)
+    yield from halving.candidates(best)
+    yield "no attributes", partial(_bare, best)
+
+
+def _without(lab: Lab, piece: Piece, gone: range) -> Piece | None:
+    """What they gave comes as arguments, and what only they used is returned."""
+    graph = piece.graph
+    kept = graph.closed(set(range(len(graph.ops))).difference(gone))
+    used = {ref for index in kept for ref in graph.operands[index]}
+    results = [ref for ref in graph.results_of(kept) if ref in graph.results or ref not in used]
+    if not results or len(kept) == len(graph.ops):
+        return None
+    given = [ref for ref in graph.cuttable(kept) if ref[0] not in kept]
+    return piece.part(kept, results, dict(zip(given, _values(lab, piece, given), strict=True)))
+
+
+def _values(lab: Lab, piece: Piece, refs: list[Ref]) -> list[Array]:
+    """The reference's. A crash in the compiler needs none in particular."""
+    if refs and (values := lab.on_reference(piece.observing(refs).case)):
+        return values
+    return [generate(piece.graph.type(ref), Need(), "positive", 0, ref) for ref in refs]
+
+
+def _opened(piece: Piece, index: int, region: int) -> Piece:
+    """One iteration in place of a loop, or one branch in place of a choice."""
+    graph = Graph(piece)
+    op = graph.ops[index]
+    block = op.regions[region].blocks[0]
+    splice(block, list(op.operands)[: len(block.arguments)], op)
+    whole = Piece.of(graph.module, piece.inputs)
+    return whole.observing(whole.graph.results)
+
+
+def _bare(piece: Piece) -> Piece:
+    """Without names, layouts and the like."""
+    graph = Graph(piece)
+    drop_attribute(graph.entry, None)
+    for name in list(graph.module.operation.attributes):
+        del graph.module.operation.attributes[name]
+    for op in mlir.walk(graph.entry):
+        for name in [each for each in op.attributes if each.startswith(("mhlo.", "sdy.", "xla_"))]:
+            del op.attributes[name]
+    return Piece.of(graph.module, piece.inputs)

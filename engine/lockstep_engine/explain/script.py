@@ -1,0 +1,94 @@
+"""The reduced case as a program that needs only JAX."""
+
+import os
+import re
+
+from lockstep_engine.explain.lab import Lab
+from lockstep_engine.explain.writing import written
+from lockstep_engine.options import options_for
+from lockstep_engine.passes import choosing
+from lockstep_schemas.backend import REFERENCES
+from lockstep_schemas.dtypes import Array, TensorType
+from lockstep_schemas.result import Outcome
+
+_RUNS = '''"""Compiles and runs one StableHLO module. It exits with 0 if the backend gets it right."""
+
+import base64
+import os
+import sys
+
+os.environ["JAX_PLATFORMS"] = {platform!r}
+os.environ["XLA_FLAGS"] = {flags!r}
+
+import jax
+import numpy as np
+from jaxlib import xla_client
+
+jax.config.update("jax_enable_x64", True)
+{lapack}
+MODULE = {module}
+INPUTS = {inputs}
+
+device = jax.devices()[0]
+options = xla_client.CompileOptions()
+options.env_option_overrides = {options!r}
+executable = device.client.compile_and_load(MODULE, xla_client.DeviceList((device,)), options)
+'''
+_EXECUTES = "outputs = list(map(np.asarray, executable.execute(jax.device_put(INPUTS, device))))\n"
+_COMPARES = '''
+EXPECTED = {expected}
+TOLERANCES = {rules!r}
+
+
+def is_right(got, wanted, abs=0, rel=0, rel_floor=(0,), ulp=0, bitwise=False):
+    """An element may be within any of the bounds."""
+    if bitwise or not jax.dtypes.issubdtype(got.dtype, np.inexact):
+        return got.tobytes() == wanted.tobytes()
+    if got.dtype.kind == "c":
+        parts = zip((got.real, got.imag), (wanted.real, wanted.imag), (rel_floor[0], rel_floor[-1]))
+        return all(is_right(a, e, abs, rel, [floor], ulp) for a, e, floor in parts)
+    a, e = got.astype(float), wanted.astype(float)
+    step = np.abs(np.nextafter(wanted, got).astype(float) - e)
+    bound = np.maximum(np.maximum(abs, ulp * step), rel * np.maximum(np.abs(e), rel_floor[0]))
+    return np.all((a == e) | np.isnan(a) & np.isnan(e) | np.isfinite(a - e) & (np.abs(a - e) <= bound))
+
+
+with np.errstate(all="ignore"):
+    wrong = [at for at, each in enumerate(TOLERANCES) if not is_right(outputs[at], EXPECTED[at], **each)]
+for at in wrong:
+    print(f"output {{at}}: got {{outputs[at]}}, expected {{EXPECTED[at]}}")
+sys.exit(bool(wrong))
+'''
+
+
+def script(lab: Lab, module: str, inputs: list[Array], expected: list[Array] | None, again: Outcome) -> str | None:
+    wanted = lab.compile()
+    if lab.job.kind in REFERENCES or wanted.passes == "none" or re.search(r'layout_mode = "(?!default)', module):
+        lab.note("there is no script, as JAX alone would not run it in the same way")
+        return None
+    is_plain = module.isascii() and '"""' not in module
+    text = _RUNS.format(
+        platform=lab.device.platform,
+        flags=os.environ.get("XLA_FLAGS", ""),
+        lapack="import jaxlib.lapack\n\njaxlib.lapack._lapack.initialize()\n" if "@lapack_" in module else "",
+        module=f'r"""\n{module}"""' if is_plain else repr(module),
+        inputs=_listed(inputs),
+        options=list({**options_for(wanted, lab.device.platform), **choosing(wanted)}.items()),
+    )
+    text += _EXECUTES if lab.job.case.executes else ""
+    if expected and again.comparisons:
+        rules = [each.tolerance.model_dump(exclude={"source"}, exclude_defaults=True) for each in again.comparisons]
+        text += _COMPARES.format(expected=_listed(expected), rules=rules)
+    return text
+
+
+def _listed(arrays: list[Array]) -> str:
+    return "".join(["[\n", *(f"    {_spelled(each)},\n" for each in arrays), "]"])
+
+
+def _spelled(array: Array) -> str:
+    literal, name = written(array), array.dtype.name
+    if isinstance(literal, dict):
+        return f"np.frombuffer(base64.b64decode({literal['base64']!r}), {name!r}).reshape({array.shape})"
+    wide = {"float": "float", "complex": "complex"}.get(TensorType.of(array).element.kind)
+    return f"np.array({literal!r}, {wide}).astype({name!r})" if wide else f"np.array({literal!r}, {name!r})"

@@ -1,0 +1,34 @@
+"""One job of an explanation: a probe, or the step that reads its answer and asks for the next."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from lockstep_engine.protocol import Job, Reply
+from lockstep_schemas.case import Case
+from lockstep_schemas.result import Outcome, Verdict
+from lockstep_store import inquiries
+from lockstep_store.database import Store
+
+MakeJob = Callable[[Case, str], Job]
+"""From a case and the backend that it is for."""
+Run = Callable[[Job, Collection[bytes]], tuple[Reply, list[bytes]]]
+
+
+def explain(store: Store, lease: inquiries.Lease, make_job: MakeJob, run: Run) -> None:
+    start = time.monotonic()
+    if probe := inquiries.probe_of(store, lease):
+        reply, kept = run(_with(make_job(probe.case, probe.backend), as_reference=probe.for_values), ())
+        outcome = reply.outcome or Outcome(verdict=Verdict.UNAVAILABLE, message="it has nothing to be judged against")
+        inquiries.answer(store, lease, outcome, kept, time.monotonic() - start)
+        return
+    case, inquiry, blobs = inquiries.inquiry_of(store, lease)
+    reply, kept = run(_with(make_job(case, lease.row.backend), inquiry=inquiry), blobs)
+    if reply.step:
+        inquiries.advance(store, lease, reply.step, kept, time.monotonic() - start)
+    else:
+        inquiries.give_up(store, lease, f"it ended early, in {inquiry.findings.phase}: {reply.judged.message}")
+
+
+def _with(job: Job, **changes: Any) -> Job:
+    return job.model_copy(update=changes)
