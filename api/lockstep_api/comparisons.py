@@ -5,11 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from lockstep_api.context import Context
+from lockstep_schemas.accuracy import Accuracy
 from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.diff import Diff, History
 from lockstep_schemas.model import BackendName, Name
 from lockstep_schemas.rates import Rates
-from lockstep_store import across, history
+from lockstep_store import accuracy, across, history
 
 router = APIRouter(tags=["comparisons"])
 
@@ -24,6 +25,12 @@ def get_agreement(result_id: int, service: Context) -> Agreement:
 def get_rates(run_id: Name, service: Context) -> Rates:
     """Pass rates by backend, op and element type. An unchecked result is no pass."""
     return across.rates(service.store, run_id)
+
+
+@router.get("/runs/{run_id}/accuracy")
+def get_accuracy(run_id: Name, service: Context) -> Accuracy:
+    """For a run of the built-in suite: each backend's ULP errors by function and type, and its observed habits."""
+    return accuracy.accuracy(service.store, run_id)
 
 
 @router.get("/runs/{run_id}/diff")

@@ -6,9 +6,11 @@ with lockstep.Client("http://127.0.0.1:8000") as client:
         print(result.case, result.backend, result.verdict)
 """
 
+from lockstep.builtin import builtin_cases
 from lockstep.client import Client
 from lockstep.from_jax import case_from_jax
 from lockstep.running import run
+from lockstep_schemas.accuracy import Accuracy
 from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend, Fingerprint
 from lockstep_schemas.case import Case
@@ -30,6 +32,7 @@ from lockstep_schemas.result import Result, ResultSummary, Verdict
 from lockstep_schemas.run import Run
 
 __all__ = [
+    "Accuracy",
     "Agreement",
     "Backend",
     "Case",
@@ -51,6 +54,7 @@ __all__ = [
     "Unauthorized",
     "Unreachable",
     "Verdict",
+    "builtin_cases",
     "case_from_jax",
     "load_cases",
     "run",

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from lockstep.callbacks import Callbacks
+from lockstep_schemas.accuracy import Accuracy
 from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend, BackendList
 from lockstep_schemas.case import Case
@@ -144,6 +145,10 @@ class Client:
     def explanation_file(self, explanation_id: int, name: str) -> str:
         """One of its `files`."""
         return self._transport.request("GET", f"/v1/explanations/{explanation_id:d}/files/{quote(name, safe='')}").text
+
+    def accuracy(self, run_id: str) -> Accuracy:
+        """Of a run of the built-in suite."""
+        return self._transport.fetch(Accuracy, "GET", f"{_run_path(run_id)}/accuracy")
 
     def rates(self, run_id: str) -> Rates:
         return self._transport.fetch(Rates, "GET", f"{_run_path(run_id)}/rates")

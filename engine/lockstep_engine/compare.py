@@ -104,9 +104,9 @@ def _spread(actual: Array, expected: Array, rule: Rule, any_nan: bool) -> Spread
 
 
 def _difference(index: list[int], got: Array, wanted: Array, errors: Errors, at: int, is_float: bool) -> Difference:
-    actual, expected = _spelled(got), _spelled(wanted)
+    actual, expected = spelled(got), spelled(wanted)
     if actual == expected:  # Two NaNs, whose bits differ.
-        actual, expected = (f"{_spelled(side)} (0x{side.tobytes()[::-1].hex()})" for side in (got, wanted))
+        actual, expected = (f"{spelled(side)} (0x{side.tobytes()[::-1].hex()})" for side in (got, wanted))
     measured = errors.measured[at]
     return Difference(
         index=index,
@@ -118,6 +118,6 @@ def _difference(index: list[int], got: Array, wanted: Array, errors: Errors, at:
     )
 
 
-def _spelled(one: Array) -> str:
+def spelled(one: Array) -> str:
     """As a case would write it, with the digits that tell it from its neighbours."""
     return str(one[0]).strip("()").lower()

@@ -1,8 +1,9 @@
 """A program, compiled once, run on each set of inputs and held to what is expected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from lockstep_engine import shapes
 from lockstep_engine.build import Runnable
@@ -10,6 +11,7 @@ from lockstep_engine.expectations import Expectation, Expectations
 from lockstep_engine.load import Program
 from lockstep_engine.log import Log
 from lockstep_engine.mismatches import explain, on_repeats
+from lockstep_engine.observation import observed
 from lockstep_engine.protocol import Job
 from lockstep_engine.references import Reference, is_all_nan, undefined_share
 from lockstep_engine.refusal import OverLimit
@@ -73,6 +75,10 @@ class Execution:
             return Verdict.UNCHECKED, f"output {min(only_nan)} is all NaN on generated inputs; give inputs that suit it"
         return Verdict.PASS, ""
 
+    def observed(self, likely: Mapping[str, Any]) -> tuple[Verdict, str]:
+        self.against(lambda trial, replica: [], self._job.case.distribution)
+        return Verdict.UNCHECKED, observed(likely, self._program, *self._kept)
+
     def against(self, expected: Expected, distribution: Distribution) -> str | None:
         """The first mismatch. Every trial runs all the same, so that the digests of two backends can be compared."""
         first_mismatch, repeats = None, None
@@ -85,7 +91,9 @@ class Execution:
                 self._record_inputs(inputs, seed, distribution, keep=keep)
             self._log.tensors("outputs", _flat(attempt.replicas), self._output_names(len(attempt.replicas)), keep=keep)
             if keep:
-                self._log.facts["comparisons"] = attempt.comparisons
+                self._log.facts["comparisons"], self._kept = attempt.comparisons, (inputs, attempt.replicas[0])
+                if self._job.case.expect.profile and (first := expected(trial, 0)[:1]):
+                    self._log.facts["profile"] = first[0].profile(inputs, attempt.replicas[0])
             if repeats is None or keep or (first_mismatch is None and repeated.distinct > repeats.distinct):
                 repeats = repeated
             if keep and attempt.mismatch:

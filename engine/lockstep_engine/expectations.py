@@ -9,10 +9,11 @@ from lockstep_engine.compare import compare
 from lockstep_engine.inputs import by_name, index_named, listed
 from lockstep_engine.literals import to_array
 from lockstep_engine.load import Program
+from lockstep_engine.profile import profile
 from lockstep_engine.refusal import Mistaken, counted
 from lockstep_engine.tolerance import default_rule, f32_bound
 from lockstep_schemas.case import Expect
-from lockstep_schemas.comparison import Comparison, Rule
+from lockstep_schemas.comparison import Comparison, Profile, Rule
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.hints import hint
 from lockstep_schemas.tensor import TypedTensor
@@ -39,6 +40,10 @@ class Expectation:
         )
         return found if found.passed else found.model_copy(update={"hint": hint(outputs[self.output], expected, ops)})
 
+    def profile(self, inputs: list[Array], outputs: list[Array]) -> Profile | None:
+        expected = outputs[self.expected] if isinstance(self.expected, int) else self.expected
+        return profile(inputs, outputs[self.output], expected, self.rule)
+
 
 class Expectations:
     """A tolerance that the case gives governs expected outputs, checks and references alike."""
@@ -50,7 +55,7 @@ class Expectations:
         outputs: list[Any] | dict[str, Any] | None = expect.outputs
         if outputs is None and expect.reference is None:
             outputs = program.recorded_outputs
-        tensors = [] if outputs is None else _in_order(outputs, program)
+        tensors = [] if outputs is None else in_order(outputs, program)
         self.stated = [
             self.of_output(
                 i, to_array(each, program.results[i], f"expected output {i}"), not isinstance(each, TypedTensor)
@@ -77,7 +82,7 @@ class Expectations:
         return max(f32_bound(self._program.module, platform) for platform in self._platforms)
 
 
-def _in_order(outputs: list[Any] | dict[str, Any], program: Program) -> list[Any]:
+def in_order(outputs: list[Any] | dict[str, Any], program: Program) -> list[Any]:
     results = program.results[: program.own_results]
     if isinstance(outputs, dict):
         return by_name(outputs, program.result_names[: program.own_results], "result")

@@ -78,7 +78,7 @@ def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> t
                 _compiled(build, inspection, log)
         raise
     reference = None
-    if not (expected.stated or case.expect.error or job.as_reference):
+    if not (expected.stated or case.expect.error or case.expect.observe is not None or job.as_reference):
         reference = consult(job, answer, program, device.platform, len(trials.seeds))
     runnable = _compiled(build, inspection, log)
     assert runnable is not None
@@ -90,6 +90,8 @@ def _verdict(job: Job, answer: Answer | None, device: xla.Device, log: Log) -> t
         execution.against(lambda trial, replica: [], case.distribution)
         log.facts["reference"] = "error"
         return Verdict.FAIL, f"it ran with no error, and one that matches {case.expect.error!r} was expected"
+    if case.expect.observe is not None and not expected.stated:
+        return execution.observed(case.expect.observe)
     return execution.against_reference(reference, expected) if reference else execution.against_stated(expected)
 
 

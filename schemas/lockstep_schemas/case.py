@@ -67,6 +67,10 @@ class Expect(Written):
     """The backend to judge against where there are neither outputs nor checks. By default, one is chosen."""
     error: Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_regular_expression)] | None = None
     """Loading, compiling or running must fail, with a message in which this regular expression is found."""
+    observe: Annotated[dict[Name, Tensors], Field(max_length=100)] | None = None
+    """Nothing is judged. The result tells which of these named outputs the backend gave, or else its values."""
+    profile: StrictBool = False
+    """For an elementwise function: the result tells how the error of its first output varies with its inputs."""
     tolerance: Tolerance | None = None
     output_tolerances: dict[Name, Tolerance] = {}
     """By an output's index or name."""
@@ -77,7 +81,13 @@ class Expect(Written):
     def _an_error_or_outputs(self) -> Self:
         if self.error is not None and self.outputs is not None:
             raise ValueError("give error or outputs, not both")
+        if self.observe is not None and (self.error, self.outputs, self.reference) != (None, None, None):
+            raise ValueError("observe judges nothing, so it goes without outputs, reference and error")
         return self
+
+    @property
+    def may_need_a_reference(self) -> bool:
+        return self.outputs is None and self.error is None and self.observe is None
 
 
 class SomePasses(Written):
@@ -237,7 +247,7 @@ def _merged(base: Any, override: Any) -> Any:
     if not isinstance(override, Variant | Compile | Expect):
         return override
     changes = {key: _merged(getattr(base, key), getattr(override, key)) for key in override.model_fields_set}
-    kinds = ("outputs", "reference", "error")
+    kinds = ("outputs", "reference", "error", "observe")
     if isinstance(override, Expect) and any(getattr(override, kind) is not None for kind in kinds):
         changes = dict.fromkeys(kinds) | changes  # One kind of expectation takes the place of another.
     if isinstance(override, Variant):

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import PlainSerializer
+from pydantic import FiniteFloat, NonNegativeInt, PlainSerializer
 
 from lockstep_schemas.model import Prose, Reported
 
@@ -90,3 +90,38 @@ class Comparison(Reported):
     """A habit of hardware that would explain the failure."""
     spread: Spread | None = None
     """Of a comparison that failed."""
+
+
+class Point(Reported):
+    """One element of an elementwise function."""
+
+    inputs: list[Prose]
+    actual: Prose
+    expected: Prose
+
+    def __str__(self) -> str:
+        return f"({', '.join(self.inputs)}) gives {self.actual}, not {self.expected}"
+
+
+class Stretch(Reported):
+    """Of the first input's values."""
+
+    low: FiniteFloat
+    high: FiniteFloat
+    max_ulp: NonNegativeInt
+
+
+class Profile(Reported):
+    """The error of an elementwise function. It is measured where both sides are finite."""
+
+    points: int
+    out_of_bounds: int
+    max_ulp: NonNegativeInt
+    mean_ulp: FiniteFloat
+    worst: Point | None
+    """That of `max_ulp`, unless all are exact."""
+    wrong: list[Point]
+    """The first few that are wrong in an infinity, a NaN or the sign of a zero."""
+    wrong_count: int
+    curve: list[Stretch]
+    """In rising order. Each has as many points as the next."""

@@ -11,9 +11,11 @@ from pydantic import StringConstraints
 from lockstep_schemas.backend import Fingerprint
 from lockstep_schemas.case import Distribution
 from lockstep_schemas.checks import Artifact, CheckResult
-from lockstep_schemas.comparison import Comparison
+from lockstep_schemas.comparison import Comparison, Profile
 from lockstep_schemas.model import Prose, Reported
 
+OBSERVED = "observed: "
+"""How the message of a case that only observes begins."""
 Stage = Literal["load", "compile", "execute"]
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
@@ -109,6 +111,8 @@ class Outcome(Finding):
     repeats: Repeats | None = None
     uses: Uses | None = None
     comparisons: list[Comparison] = []
+    profile: Profile | None = None
+    """If the case asked for one."""
     checks: list[CheckResult] = []
     """One for each of the case's `expect.checks`."""
     artifacts: list[Artifact] = []

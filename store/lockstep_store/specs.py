@@ -52,6 +52,9 @@ def _variants(spec: Spec) -> list[Spec]:
 
 def _tensors(variant: Spec) -> Iterator[tuple[Any, Any, Any]]:
     """Each with the list or mapping that holds it, and its place there."""
-    for tensors in filter(None, (variant.get("inputs"), variant.get("expect", {}).get("outputs"))):
+    expect = variant.get("expect", {})
+    for tensors in filter(
+        None, (variant.get("inputs"), expect.get("outputs"), *(expect.get("observe") or {}).values())
+    ):
         for key, each in tensors.items() if isinstance(tensors, dict) else enumerate(tensors):
             yield tensors, key, each

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests import services
+from tests.buried import buried
 from tests.conftest import lacking
 from tests.samples import DOUBLE, failing, passing, spinning
 from tests.stack import stack
@@ -158,6 +159,19 @@ def test_a_mismatch_shows_where_it_lies_and_what_the_compiler_made(page, service
     assert "".join(each.get_attribute("d") for each in page.locator(".heat path").all()) == "M7 3h1v1h-1z"
     page.get_by_role("button", name="keep every stage").click()
     expect(page.locator("#compiled .code")).to_contain_text("is_scheduled=true")
+
+
+def test_a_button_explains_a_failure(page, service):
+    page.goto(f"/runs/{finished(service, [buried('mask', 10) | {'name': MARKUP}])}/cases/0")
+    page.get_by_role("button", name="Explain").click()
+    expect(page.locator("#state")).to_contain_text("finished")
+    expect(page.locator("#reduced")).to_contain_text("Reduced to 2 of")
+    expect(page.locator("#blame .right").last).to_contain_text("select(")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="reduced.case.yaml").click()
+    assert download.value.path().read_text().startswith("name: reduced")
+    page.get_by_role("link", name=MARKUP).click()
+    expect(page.get_by_role("link", name="Why it fails")).to_be_visible()
 
 
 def test_two_runs_are_diffed(page, service):

@@ -1,5 +1,6 @@
 """Values as pages show them."""
 
+import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -40,6 +41,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "n": "{:,}".format,
     "short": _short,
     "g": lambda number: "" if number is None else f"{number:.3g}",
+    "log2": math.log2,
     "mark": lambda verdict: _MARKS.get(verdict, "!"),
     "gist": lambda message: message.partition("\n")[0][:160],
     "lookup": lambda mapping, key: mapping and mapping.get(key),

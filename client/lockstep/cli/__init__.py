@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from lockstep.cli import (
+    accuracy,
     backends,
     callbacks,
     comparing,
@@ -32,6 +33,7 @@ app.command()(run.rerun)
 app.command()(show.show)
 app.command()(explain.explain)
 app.command()(comparing.compare)
+app.command()(accuracy.accuracy)
 app.command()(comparing.diff)
 app.command()(comparing.history)
 app.command()(compiler.passes)

@@ -35,7 +35,7 @@ def _pinnings(request: RunRequest, how: Hosting) -> list[Pinning]:
     views = (
         case.on(each.alias or each.name, each.platform) for case in request.cases for each in setups if each.executes
     )
-    if any(view.executes and view.expect.outputs is None and view.expect.error is None for view in views):
+    if any(view.executes and view.expect.may_need_a_reference for view in views):
         setups += Hosting().setups(REFERENCES)
     return [
         replace(pinning, concurrency=min(pinning.concurrency, len(request.cases)))

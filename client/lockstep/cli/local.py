@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from lockstep.cli.settings import Settings
+from lockstep_schemas.accuracy import Accuracy
 from lockstep_schemas.agreement import Agreement
 from lockstep_schemas.backend import Backend
 from lockstep_schemas.case import Case
@@ -18,7 +19,7 @@ from lockstep_schemas.limits import Limits
 from lockstep_schemas.rates import Rates
 from lockstep_schemas.result import Result, ResultPage, ResultSummary
 from lockstep_schemas.run import Run, RunPage, RunRequest
-from lockstep_store import across, fleet, history, results, runs, submission
+from lockstep_store import accuracy, across, fleet, history, results, runs, submission
 from lockstep_store.database import Store
 from lockstep_workers.crew import Crew
 from lockstep_workers.embedded import working
@@ -82,6 +83,9 @@ class Local:
 
     def agreement(self, result_id: int) -> Agreement:
         return across.agreement_on(self._store, result_id)
+
+    def accuracy(self, run_id: str) -> Accuracy:
+        return accuracy.accuracy(self._store, run_id)
 
     def rates(self, run_id: str) -> Rates:
         return across.rates(self._store, run_id)

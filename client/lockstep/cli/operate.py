@@ -97,7 +97,7 @@ def worker(
         typer.Option(min=1, help="Jobs at once. By default one, or on a CPU one more than its cores, up to 8."),
     ] = None,
     references: Annotated[
-        bool, typer.Option(help="Whether a worker named cpu also serves interpreter and cpu-stepwise.")
+        bool, typer.Option(help="Whether a worker named cpu also serves the built-in references.")
     ] = True,
     check: Annotated[
         bool, typer.Option("--check", help="Start nothing. Exit with 0 if such a worker is live on this host.")

@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from lockstep.cli import report
+from lockstep.cli.accuracy import print_highlights
 from lockstep.cli.source import Source, in_order
+from lockstep_schemas.accuracy import VERSION_LABEL
 from lockstep_schemas.refusals import Invalid
 from lockstep_schemas.run import Run
 
@@ -46,6 +48,8 @@ class Outputs:
             print(json.dumps(document | ({"diff": diff.model_dump(mode="json")} if diff else {}), indent=2))
         else:
             report.print_run(source, run, results, diff, every_row=self.every_row)
+            if VERSION_LABEL in run.labels:
+                print_highlights(source.accuracy(run.id), run.id)
 
 
 def _without_credentials(server: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,6 +16,7 @@ from lockstep.cli.source import AsJson, Server, Source, submitted
 from lockstep.cli.uploading import run_here_and_upload
 from lockstep.cli.watching import interruptions, watch
 from lockstep.client import Client
+from lockstep_schemas.accuracy import VERSION_LABEL
 from lockstep_schemas.case import Case, Distribution
 from lockstep_schemas.files import CASE_SUFFIXES, MODULE_SUFFIXES
 from lockstep_schemas.folders import load_cases
@@ -28,7 +29,12 @@ _filing = partial(typer.Option, rich_help_panel="Filing and gating")
 
 
 def run(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Case files, modules, or folders of them.")],
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH...", help="Case files, modules, or folders of them.")
+    ] = None,
+    builtin: Annotated[
+        Literal["quick", "full"] | None, typer.Option(help="Run Lockstep's own conformance suite, in place of files.")
+    ] = None,
     backend: hosting.Backends = None,
     patterns: Annotated[
         list[str] | None,
@@ -59,7 +65,9 @@ def run(
     custom_calls: hosting.CustomCalls = None,
     server: Server = None,
     local: Annotated[bool, typer.Option("--local", help="Execute here, and upload the results to the server.")] = False,
-    suite: Annotated[str, _filing(metavar="NAME", help="The name that the run is filed under.")] = "default",
+    suite: Annotated[
+        str | None, _filing(metavar="NAME", help="What the run is filed under: default, builtin-quick or builtin-full.")
+    ] = None,
     branch: Annotated[str | None, _filing(metavar="NAME")] = None,
     commit: Annotated[str | None, _filing(metavar="SHA")] = None,
     pull_request: Annotated[str | None, _filing(metavar="N", help="Such a run is never a baseline.")] = None,
@@ -97,19 +105,21 @@ def run(
         raise Invalid(f"{'--local' if local else '--callback'} needs --server, or LOCKSTEP_SERVER")
     if update and not known:
         raise Invalid("--update-known-failures needs --known-failures FILE")
-    found = cases_in(paths)
+    if bool(paths) == bool(builtin):
+        raise Invalid("name the files to run, or --builtin quick or full, and not both")
+    found, version = _builtin(builtin) if builtin else (cases_in(paths or []), None)
     fields = {"seed": seed, "distribution": distribution, "iterations": iterations, "repeat": repeat, "keep": keep}
     cases = selection.amended(
         selection.matching(found, patterns) if patterns else found,
         {"inputs": selection.tensor_files(inputs or [], "--inputs"), "fill_elided": fill_elided or None, **fields},
         {"outputs": selection.tensor_files(expected or [], "--outputs"), "reference": reference},
     )
-    named = {BRANCH: branch, COMMIT: commit, PULL_REQUEST_LABELS[0]: pull_request}
+    named = {BRANCH: branch, COMMIT: commit, PULL_REQUEST_LABELS[0]: pull_request, VERSION_LABEL: version}
     request = run_request(
         {
             "cases": cases,
             "backends": list(map(hosting.name_of, backend or ["cpu"])),
-            "suite": suite,
+            "suite": suite if suite is not None else f"builtin-{builtin}" if builtin else "default",
             "labels": parse_labels(label or []) | {key: value for key, value in named.items() if value},
             "baseline": baseline or None,
             "known_failures": known_failures.read(known, may_be_new=update) if known else [],
@@ -178,6 +188,12 @@ def _again(run_id: str, failures: bool, server: str | None, how: hosting.Hosting
         request, origin = again(store, run_id, failures_only=failures)
     with running(request, how, origin) as started:
         yield started
+
+
+def _builtin(size: str) -> tuple[list[Case], str]:
+    import lockstep_suite
+
+    return lockstep_suite.cases(size), str(lockstep_suite.VERSION)
 
 
 def cases_in(paths: list[Path]) -> list[Case]:

@@ -1,0 +1,41 @@
+"""Pages: a run's accuracy table."""
+
+from fastapi import Response
+
+from lockstep_api.dashboard.rendering import page, page_router
+from lockstep_api.dashboard.runs import Typed
+from lockstep_api.dashboard.session import Reading
+from lockstep_schemas.model import Name
+from lockstep_store import accuracy, runs
+
+router = page_router()
+
+
+@router.get("/runs/{run_id}/accuracy")
+def accuracy_page(run_id: Name, visit: Reading, type: Typed = "f32", function: Typed = "") -> Response:
+    store = visit.service.store
+    found = accuracy.accuracy(store, run_id)
+    types = list(dict.fromkeys(row.type for row in found.rows))
+    type = type if type in types else next(iter(types), "")
+    rows = [row for row in found.rows if row.type == type]
+    worst = max(
+        rows,
+        key=lambda row: max(each.profile.max_ulp if each.profile else 0 for each in row.backends.values()),
+        default=None,
+    )
+    return page(
+        visit,
+        "accuracy.html",
+        run=runs.get_run(store, run_id),
+        backends=found.backends,
+        habits=[each for each in found.observations if each.is_a_habit],
+        others=[
+            each
+            for each in found.observations
+            if not each.is_a_habit and each.case.split("/")[1:2] in ([type], ["s32"])
+        ],
+        types=types,
+        type=type,
+        rows=rows,
+        chosen=next((row for row in rows if row.function == function), worst),
+    )

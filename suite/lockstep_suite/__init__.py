@@ -1,0 +1,52 @@
+"""The conformance suite: cases generated from a table of ops, with expected values that owe nothing to XLA.
+
+A case is named `OP/TYPE`, or `OP/TYPE/ASPECT`. What a name stands for changes only with `VERSION`.
+"""
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.dtypes import ELEMENT_TYPES
+from lockstep_schemas.refusals import Invalid
+from lockstep_suite import (
+    choices,
+    complexes,
+    control,
+    conversions,
+    functions,
+    habits,
+    indexing,
+    integers,
+    linear,
+    movement,
+    reductions,
+)
+
+VERSION = 1
+TABLE = [
+    row
+    for family in (functions, integers, complexes, choices, conversions, movement, indexing, reductions, linear)
+    for row in family.ROWS
+] + control.ROWS
+EXCLUDED = {
+    **dict.fromkeys(["infeed", "outfeed", "send", "recv"], "it waits for a host or a peer"),
+    "custom_call": "its meaning is the implementation's",
+    "return": "it ends a region, so the cases of every op with one have it",
+}
+"""The ops that have no row, each with the reason."""
+
+_QUICK_TYPES = {"pred", "s32", "bf16", "f32", "f64", "c64"}
+_SLOW = {"shapes", *(each.name for each in ELEMENT_TYPES)} - _QUICK_TYPES
+
+
+def cases(size: str) -> list[Case]:
+    """`full`, or `quick`, which is the part of it that is in the commonest types."""
+    if size not in ("quick", "full"):
+        raise Invalid(f"the built-in suites are quick and full, not {size!r}")
+    left_out = _SLOW if size == "quick" else set()
+    made = (
+        case
+        for row in sorted(TABLE, key=lambda row: row.op)
+        for element in row.types
+        if element.name not in left_out
+        for case in row.make(row.op, element)
+    )
+    return [case for case in (*habits.cases(), *made) if left_out.isdisjoint(str(case.name).split("/")[1:])]

@@ -1,0 +1,152 @@
+"""Products, transforms, factorizations and normalization."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from lockstep_schemas.case import Case
+from lockstep_schemas.dtypes import Array, ElementType, element_type
+from lockstep_suite.modules import DEFAULT, EXACT, Call, Known, case, numbers, type_of, written
+from lockstep_suite.movement import padded
+from lockstep_suite.reductions import padding, windows
+from lockstep_suite.rows import COMPLEX, FLOATS, INEXACT, WITH_ZERO, Row, named
+from lockstep_suite.values import cast, exactly, ordinary, picked
+
+_CONTRACTS = "lhs_contracting_dimensions = [{}], rhs_contracting_dimensions = [{}]"
+_PRODUCTS = (
+    ("ik,kj->ij", [(3, 17), (17, 9)], _CONTRACTS.format(1, 0)),
+    ("k,k->", [(33,), (33,)], _CONTRACTS.format(0, 0)),
+    ("ik,kj->ij", [(2, 0), (0, 3)], _CONTRACTS.format(1, 0)),
+    (
+        "kbi,bjk->bij",
+        [(5, 2, 3), (2, 4, 5)],
+        "lhs_batching_dimensions = [1], rhs_batching_dimensions = [0], " + _CONTRACTS.format(0, 2),
+    ),
+    ("i,j->ij", [(3,), (5,)], ""),
+)
+
+
+def _product(op: str, element: ElementType) -> Iterator[Case]:
+    calls = []
+    for equation, shapes, dimensions in _PRODUCTS[: {"dot": 3, "einsum": 1}.get(op)]:
+        operands, result = exactly(element, shapes, partial(np.einsum, equation))
+        attributes = {
+            "einsum": f'einsum_config = "{equation}"',
+            "dot_general": f"dot_dimension_numbers = #stablehlo.dot<{dimensions}>",
+        }
+        calls.append(Call(op, operands, [result], attributes.get(op, "")))
+    yield case(f"{op}/{element.name}", *calls, expect=EXACT)
+
+
+def _convolution(op: str, element: ElementType) -> Iterator[Case]:
+    calls = []
+    for stride, low, high, base, dilation, groups in (
+        ([1, 2], [1, 0], [1, 2], [1, 1], [1, 1], 1),
+        ([1, 1], [-1, 0], [0, -2], [2, 1], [1, 2], 2),
+    ):
+        convolve = partial(_convolved, stride=stride, sides=(low, high, base), dilation=dilation, groups=groups)
+        operands, result = exactly(element, [(2, 4, 9, 4), (2, 3, 4 // groups, 2)], convolve)
+        attributes = [
+            "dimension_numbers = #stablehlo.conv<[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]>",
+            numbers(window_strides=stride, lhs_dilation=base, rhs_dilation=dilation),
+            f"feature_group_count = {groups} : i64, batch_group_count = 1 : i64",
+        ]
+        if op == "convolution":
+            calls.append(Call(op, operands, [result], ", ".join([*attributes, padding(low, high)])))
+        else:
+            sides = Known([list(each) for each in zip(low, high, strict=True)])
+            calls.append(Call(op, [*operands, sides], [result], ", ".join(attributes)))
+    yield case(f"{op}/{element.name}", *calls, expect=EXACT)
+
+
+def _convolved(
+    x: Array, kernel: Array, *, stride: list[int], sides: tuple[list[int], ...], dilation: list[int], groups: int
+) -> Array:
+    low, high, base = sides
+    x = padded(x, 0, [0, *low, 0], [0, *high, 0], [0, *(each - 1 for each in base), 0])
+    seen = windows(x, [1, *kernel.shape[:2], 1], [1, *stride, 1], [1, *dilation, 1])[..., 0, :, :, 0]
+    pairs = zip(np.split(seen, groups, 3), np.split(kernel, groups, 3), strict=True)
+    return np.concatenate([np.einsum("byxihw,hwio->byxo", *pair) for pair in pairs], 3)
+
+
+def _fft(op: str, element: ElementType) -> Iterator[Case]:
+    whole, calls = element if element in COMPLEX else element_type(f"c{2 * element.bits}"), []
+    for shape, rank in (((2, 16), 1), ((15,), 1), ((2, 3, 4), 2)):
+        x, axes = picked(ordinary(element), shape), tuple(range(-rank, 0))
+        forward = "FFT" if element in COMPLEX else "RFFT"
+        spectrum = cast(np.fft.fftn(x.astype(complex), axes=axes), whole)
+        spectrum = spectrum if element in COMPLEX else spectrum[..., : shape[-1] // 2 + 1]
+        for kind, given, result in ((forward, x, spectrum), (f"I{forward}", spectrum, x)):
+            attributes = f"fft_type = #stablehlo<fft_type {kind}>, {numbers(fft_length=shape[-rank:])}"
+            calls.append(Call(op, [given], [result], attributes))
+    yield case(f"{op}/{element.name}", *calls, expect=DEFAULT)
+
+
+def _factor(element: ElementType) -> Array:
+    """A lower triangle whose products the type holds."""
+    if element.bits < 16:
+        return np.array([[1, 0], [1, 1]])
+    real = np.array([[2, 0, 0], [1, 4, 0], [-3, 2, 1]])
+    return np.asarray(real + 1j * np.tril(real, -1)[::-1, ::-1].T if element in COMPLEX else real)
+
+
+def _cholesky(op: str, element: ElementType) -> Iterator[Case]:
+    """The other triangle of the result is the implementation's, so it is masked."""
+    lower = _factor(element)
+    matrix, mask = cast(lower @ lower.conj().T, element), np.tri(len(lower), dtype=bool)
+    body = f"""%factor = stablehlo.cholesky %a0, lower = true : {type_of(matrix)}
+  %r0 = stablehlo.select %a1, %factor, %a2 : {type_of(mask)}, {type_of(matrix)}"""
+    yield written(f"{op}/{element.name}", body, [matrix, mask, np.zeros_like(matrix)], [cast(lower, element)], DEFAULT)
+
+
+def _triangular_solve(op: str, element: ElementType) -> Iterator[Case]:
+    lower, calls = _factor(element), []
+    x = np.ones_like(lower) if element.bits < 16 else np.arange(lower.size).reshape(lower.shape) - 3
+    for left, how, applied in (
+        (True, "NO_TRANSPOSE", lower),
+        (True, "ADJOINT", lower.conj().T),
+        (False, "TRANSPOSE", lower.T),
+    ):
+        attributes = f"left_side = {str(left).lower()}, lower = true, unit_diagonal = false, "
+        attributes += f"transpose_a = #stablehlo<transpose {how}>"
+        unread = np.triu(np.ones(lower.shape), 1)
+        operands = [cast(lower + unread, element), cast(applied @ x if left else x @ applied, element)]
+        calls.append(Call(op, operands, [cast(x, element)], attributes))
+    yield case(f"{op}/{element.name}", *calls, expect=DEFAULT)
+
+
+def _batch_norm(op: str, element: ElementType) -> Iterator[Case]:
+    """Over the rows of a matrix. In a narrow type, every step is exact."""
+    if element.bits < 32:
+        x, scale, offset, slope, epsilon = np.array([[0.0, 2], [2, 0]]), np.array([1.0, 2]), np.ones(2), np.eye(2), 0.0
+    else:
+        x, scale, offset, slope = (
+            picked(ordinary(element), shape, str(at)).astype(float)
+            for at, shape in enumerate([(5, 9), [9], [9], (5, 9)])
+        )
+        epsilon = 0.125
+    mean, variance = x.mean(0), x.var(0)
+    deviation = np.sqrt(variance + epsilon)
+    normal = (x - mean) / deviation
+    spread = (slope - slope.mean(0) - normal * (slope * normal).mean(0)) * scale / deviation
+    operands, results = {
+        "batch_norm_inference": ([x, scale, offset, mean, variance], [normal * scale + offset]),
+        "batch_norm_training": ([x, scale, offset], [normal * scale + offset, mean, variance]),
+        "batch_norm_grad": ([x, scale, mean, variance, slope], [spread, (slope * normal).sum(0), slope.sum(0)]),
+    }[op]
+    call = Call(op, operands, results, f"epsilon = {epsilon} : f32, feature_index = 1 : i64")
+    yield case(f"{op}/{element.name}", call.map(partial(cast, element=element)), expect=DEFAULT)
+
+
+ROWS = [
+    *(Row(op, WITH_ZERO, _product) for op in ("dot", "dot_general", "einsum")),
+    *(Row(op, WITH_ZERO, _convolution) for op in ("convolution", "dynamic_conv")),
+    Row("fft", named("f32", "f64", "c64", "c128"), _fft),
+    Row("cholesky", INEXACT, _cholesky),
+    Row("triangular_solve", INEXACT, _triangular_solve),
+    *(
+        Row(f"batch_norm_{each}", [each for each in FLOATS if each in WITH_ZERO], _batch_norm)
+        for each in ("inference", "training", "grad")
+    ),
+]

@@ -1,0 +1,61 @@
+"""A real function's values, correctly rounded to a float type.
+
+NumPy's f64 value decides only where it is thousands of its own ULP from any tie of a narrower type. mpmath decides the
+rest, and all of f64. At zeros, infinities and NaN, NumPy has IEEE 754's answers, which mpmath has no words for.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import mpmath
+import numpy as np
+
+from lockstep_schemas.dtypes import Array, ElementType
+
+_DOUBT = 2.0**-40
+
+
+@dataclass(frozen=True)
+class Function:
+    in_f64: Callable[..., Array]
+    precisely: Callable[..., Any] | None = None
+    """In mpmath. None for IEEE 754's own operations, which f64 has the digits to round twice without harm."""
+    ulp: int = 0
+    """The bound in f32 and f64."""
+    arity: int = 1
+
+
+def correctly_rounded(function: Function, operands: Sequence[Array], element: ElementType) -> Array:
+    """As f64. It is infinite past the type's largest value, whether or not the type has an infinity."""
+    with np.errstate(all="ignore"):
+        wide = [each.astype(float) for each in operands]
+        near = function.in_f64(*wide)
+        values = rounded(near, element)
+        if function.precisely:
+            is_doubtful = rounded(near * (1 + _DOUBT), element) != rounded(near * (1 - _DOUBT), element)
+            is_real = np.isfinite([near, *wide]).all(axis=0) & (near != 0)
+            for at in np.flatnonzero(is_doubtful & is_real):
+                values[at] = np.copysign(by_mpmath(function, [each[at] for each in wide], element), near[at])
+        return np.where(np.abs(values) > float(ml_dtypes.finfo(element.dtype).max), values * np.inf, values)
+
+
+def rounded(values: Array, element: ElementType) -> Array:
+    """To the type's precision, with ties to even. A cast may go through f32, and so round twice."""
+    info = ml_dtypes.finfo(element.dtype)
+    last_place = np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant
+    result: Array = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
+    return result
+
+
+def by_mpmath(function: Function, point: Sequence[float], element: ElementType) -> float:
+    assert function.precisely is not None
+    info = ml_dtypes.finfo(element.dtype)
+    bits = 128 if element.bits == 64 else 320  # Few digits come to lie very near a tie, and random ones of f64 do not.
+    with mpmath.workprec(bits + 20):
+        value = function.precisely(*map(mpmath.mpf, point))
+    with mpmath.workprec(bits):
+        value = +value  # So that a power which is exactly a tie is seen as one.
+        last_place = max(mpmath.frexp(value)[1] - 1, info.minexp) - info.nmant
+        return float(mpmath.ldexp(mpmath.nint(mpmath.ldexp(value, -last_place)), last_place))

@@ -1,0 +1,120 @@
+"""The values that cases are made of. They are drawn from SHAKE-128, and so are the same on every host."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lockstep_schemas.dtypes import Array, ElementType
+
+Shape = Sequence[int]
+_LARGEST_COUNT = 2**20
+
+
+def words(count: int, stream: str) -> Array:
+    return np.frombuffer(hashlib.shake_128(stream.encode()).digest(8 * count), "<u8")
+
+
+def picked(pool: Array, shape: Shape, stream: str = "") -> Array:
+    """Each of the pool before any again, in an order of the stream's."""
+    return np.resize(pool[np.argsort(words(pool.size, stream), kind="stable")], shape)
+
+
+def limits(element: ElementType) -> tuple[int, int]:
+    info = None if element.kind == "bool" else ml_dtypes.iinfo(element.dtype)
+    return (int(info.min), int(info.max)) if info else (0, 1)
+
+
+def every(element: ElementType) -> Array:
+    """Each pattern of bits, for a type of up to 16."""
+    return np.arange(2**element.bits, dtype=f"u{element.dtype.itemsize}").view(element.dtype)
+
+
+def held(wanted: Sequence[float] | Array, element: ElementType) -> Array:
+    """Those that a float type holds exactly, each once."""
+    wide = np.array(wanted, float)
+    with np.errstate(all="ignore"):
+        back = wide.astype(element.dtype).astype(float)
+    kept = wide[((back == wide) & (np.signbit(back) == np.signbit(wide))) | (np.isnan(back) & np.isnan(wide))]
+    unique: Array = np.unique(kept.view(np.uint64)).view(float).astype(element.dtype)
+    return unique
+
+
+def is_subnormal(values: Array, element: ElementType) -> Array:
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        magnitudes = np.abs(values.astype(float))
+    found: Array = (magnitudes > 0) & (magnitudes < float(ml_dtypes.finfo(element.dtype).tiny))
+    return found
+
+
+@cache
+def edges(element: ElementType, *, subnormal: bool = True) -> Array:
+    """Zeros, ones, extremes, and whatever else the type has at its ends."""
+    if element.kind == "complex":
+        parts = edges(element.part, subnormal=subnormal)
+        return np.stack([parts, picked(parts, parts.shape)], -1).view(element.dtype).reshape(-1)
+    if element.kind != "float":
+        low, high = limits(element)
+        wanted = {0, 1, -1, 2, -2, 3, 7, -7, low, low + 1, high - 1, high, high // 2, high // 2 + 1}
+        return np.array(sorted(each for each in wanted if low <= each <= high), element.dtype)
+    info = ml_dtypes.finfo(element.dtype)
+    least, tiny, eps, most = map(float, (info.smallest_subnormal, info.tiny, info.eps, info.max))
+    sizes = [0, least, tiny - least, tiny, 0.5, 1 - eps / 2, 1, 1 + eps, 1.5, 2, 2.5, 3, most, math.inf]
+    found = held([*sizes, *(-float(each) for each in sizes), math.nan], element)
+    return found if subnormal else found[~is_subnormal(found, element)]
+
+
+@cache
+def ordinary(element: ElementType) -> Array:
+    """Small, finite and distinct, in rising order."""
+    if element.kind == "complex":
+        parts = ordinary(element.part)
+        return (parts + 1j * picked(parts, parts.shape)).astype(element.dtype)
+    if element.kind != "float":
+        low, high = limits(element)
+        return np.arange(max(low, -40), min(high, 40) + 1).astype(element.dtype)
+    found = held([each / 4 for each in range(-40, 41)], element)
+    found = found[~is_subnormal(found, element)]
+    return found[np.argsort(found.astype(float))]
+
+
+def varied(element: ElementType, shape: Shape, stream: str = "") -> Array:
+    """For an op that only moves values: edges first, as far as there is room, and ordinary ones between them."""
+    count = math.prod(shape)
+    filling = picked(ordinary(element), [max(0, count - edges(element).size)], stream)
+    return picked(np.concatenate([edges(element), filling]), shape, stream)
+
+
+def exactly(element: ElementType, shapes: Sequence[Shape], compute: Callable[..., Any]) -> tuple[list[Array], Array]:
+    """Operands and the result of sums of their products. They are integers so small that no order of adding rounds."""
+    is_signed = element.kind != "bool" and not element.name.startswith("u")
+    for top, sparseness in ((3, 1), *((1, each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512))):
+        drawn = [
+            words(math.prod(each), f"{at} {sparseness}").reshape(each).astype(np.int64) & 0xFFFFFF
+            for at, each in enumerate(shapes)
+        ]
+        sizes = [np.where(each % sparseness, 0, each // 1024 % (top + 1)) for each in drawn]
+        if max(top, np.max(compute(*sizes), initial=0)) <= _largest_count(element):
+            break
+    else:
+        raise AssertionError(f"{element.name} holds no such sums")
+    operands = [np.where(each & 512 * is_signed, -size, size) for each, size in zip(drawn, sizes, strict=True)]
+    if element.kind == "complex":
+        operands = [each + 1j * np.flip(each) for each in operands]
+    return [cast(each, element) for each in operands], cast(compute(*operands), element)
+
+
+def cast(values: object, element: ElementType) -> Array:
+    return np.asarray(values).astype(element.dtype)
+
+
+def _largest_count(element: ElementType) -> int:
+    """It holds every integer up to this. Booleans add as `or`."""
+    if element.kind in ("bool", "integer"):
+        return _LARGEST_COUNT if element.kind == "bool" else limits(element)[1]
+    info = ml_dtypes.finfo(element.dtype)
+    return int(min(2 ** (info.nmant + 1), float(info.max), _LARGEST_COUNT))
