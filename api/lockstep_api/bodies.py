@@ -109,6 +109,8 @@ def from_form(form: FormData, limits: Limits) -> RunRequest:
             raise Invalid(f"{path}: is not among the uploads; send it with -F 'file=@{path};filename={path}'")
         return files[path]
 
+    in_yaml = sum(len(data) for name, data in files.items() if name.lower().endswith((".yaml", ".yml")))
+    limits.enforce("yaml_bytes", in_yaml, "the YAML of this upload, which `lockstep run` would send as JSON,")
     cases = cases_of([name for name in files if not name.endswith((".npy", ".npz"))], read, limits)
     if not cases:
         raise Invalid("file: upload at least one module or case file")

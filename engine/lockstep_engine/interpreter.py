@@ -14,12 +14,16 @@ from lockstep_schemas.dtypes import Array, TensorType, element_type
 
 _LOWERING = (
     "func.func(stablehlo-legalize-quantized-op-to-qdq, stablehlo-legalize-quant-to-math, chlo-legalize-to-stablehlo, "
-    "shape-legalize-to-stablehlo, stablehlo-legalize-deprecated-ops, stablehlo-complex-math-expander)"
+    "shape-legalize-to-stablehlo, stablehlo-legalize-deprecated-ops{fail-on-unused=false}, "
+    "stablehlo-complex-math-expander)"
 )
 _LACKS = re.compile(
     r"(?!(?:stablehlo|func|interpreter)\.).*"
-    r"|stablehlo\.(batch_norm_\w+|cholesky|custom_call|rng\w*|set_dimension_size|real_dynamic_slice|async_\w+)"
+    r"|stablehlo\.(batch_norm_\w+|cholesky|custom_call|rng\w*|set_dimension_size|real_dynamic_slice|async_\w+|collective_reduce)"
+    r"|stablehlo\.((unary_)?einsum|torch_index_select)"
 )
+_OF_A_GRID = re.compile(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter|replica_id|partition_id)")
+"""These abort it outside `run_parallel`, even for one replica."""
 _SUMS = ("dot_general", "convolution", "dynamic_conv", "reduce", "reduce_window", "scatter", "select_and_scatter")
 _MOST_F32_TERMS = 2**14
 """A plain running sum of more than this drifts past the default tolerance."""
@@ -42,9 +46,10 @@ class Interpreted:
         xla.run_passes(self._module, _LOWERING)
         self._entry = find_entry(self._module)
         for op in list(mlir.walk(self._module.operation))[1:]:
-            if _LACKS.fullmatch(op.name) or any(shapes.bounds(each.type) for each in op.results):
-                what = mlir.kind(op) if _LACKS.fullmatch(op.name) else "bounded shapes"
+            if what := _lacking(op):
                 raise Unsupported(f"the interpreter lacks {what}", mlir.line_of(op.location))
+            if "ADJOINT" in mlir.attribute_text(op, "transpose_a") and not _is_complex(op):  # It would segfault.
+                op.attributes["transpose_a"] = ir.Attribute.parse("#stablehlo<transpose TRANSPOSE>")
             if mlir.attribute_text(op, "replica_groups").startswith("dense<>"):  # It means all, and would abort.
                 op.attributes["replica_groups"] = ir.Attribute.parse(mlir.dense(np.arange(self._replicas)[None]))
             if "TOTALORDER" in mlir.attribute_text(op, "compare_type"):
@@ -90,7 +95,7 @@ class Interpreted:
 
     def _call(self, operands: list[ir.Value]) -> list[ir.Value]:
         name, key, programs = "func.call", "callee", "@lockstep.program"
-        if self._replicas > 1:
+        if self._replicas > 1 or any(_OF_A_GRID.fullmatch(op.name) for op in mlir.walk(self._entry)):
             name, key, programs = (
                 "interpreter.run_parallel",
                 "programs",
@@ -113,10 +118,26 @@ def _parts(array: Array) -> list[Array]:
     return [array.real, array.imag] if array.dtype.kind == "c" else [array]
 
 
+def _lacking(op: ir.Operation) -> str | None:
+    if _LACKS.fullmatch(op.name):
+        return mlir.kind(op)
+    if any(shapes.bounds(each.type) for each in op.results):
+        return "bounded shapes"
+    if re.search("[GL][ET]", mlir.attribute_text(op, "comparison_direction")) and _is_complex(op):
+        return "an order of complex numbers"
+    if op.name == "stablehlo.dot_general" and effort.terms(op) == 0:
+        return "a dot of no terms"
+    return None
+
+
+def _is_complex(op: ir.Operation) -> bool:
+    return "complex" in str(op.operands[0].type)
+
+
 def _compare_by_bits(compare: ir.Operation) -> None:
     """The interpreter takes a total order for the usual one. A sign and a magnitude order as these integers do."""
     floats = mlir.tensor_type(compare.operands[0].type, "an operand in a total order")
-    if (bits := floats.element.bits) < 8:
+    if (bits := floats.element.bits) < 8 or floats.element.name == "f8e8m0fnu":  # That one has no sign.
         raise Unsupported(f"the interpreter lacks a total order of {floats.element.name}")
     integers = TensorType(element_type(f"s{bits}"), floats.shape)
     type_ = ir.Type.parse(integers.mlir)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from lockstep_engine.refusal import Refusal, Unsupported
-from lockstep_engine.xla import ir
+from lockstep_engine.xla import JAXLIB_VERSION, ir
 from lockstep_schemas.dtypes import ELEMENT_TYPES, Array, ElementType, TensorType
 from lockstep_schemas.tensor import TypedTensor
 
@@ -14,6 +14,10 @@ _ELEMENTS = {element.mlir_name: element for element in ELEMENT_TYPES}
 _PLACE = re.compile(r'"-":(\d+):\d+')
 _DENSE = re.compile(r"dense<([^>]*)> : tensor<((?:\d+x)*)(complex<\w+>|\w+)")
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_OF_A_LATER_JAXLIB = re.compile(
+    r"(?:unregistered operation|custom op) '(stablehlo\.(?:exp2|log2|fma|collective_reduce))'"
+)
+"""Any other op that is unknown is more likely mistyped."""
 _SCALAR = re.compile(r"[^\[\](),\s]+")
 
 
@@ -24,6 +28,8 @@ def parse(source: str | bytes) -> ir.Module:
         if not error.error_diagnostics:
             raise Refusal(str(error)) from None
         first = error.error_diagnostics[0]
+        if (later := _OF_A_LATER_JAXLIB.search(first.message)) is not None:
+            raise Unsupported(f"{later[1]} is newer than jaxlib {JAXLIB_VERSION}", line_of(first.location)) from None
         if line := line_of(first.location):
             raise Refusal(first.message, line) from None
         name = re.match(r'loc\("([^"]+)"', str(first.location))  # What is left of an HLO instruction.

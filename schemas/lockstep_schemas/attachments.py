@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lockstep_schemas.formats import format_of
-from lockstep_schemas.limits import Limits
+from lockstep_schemas.limits import Allowance, Limits
 from lockstep_schemas.model import Written
 from lockstep_schemas.npy import from_npy, from_npz
 from lockstep_schemas.refusals import Invalid, Location, validated
@@ -63,7 +63,9 @@ def tensors_in(source: TensorFile, read: Read, limits: Limits) -> TypedTensor | 
     return [by_key[key] for key in unnamed] if by_key.keys() == set(unnamed) else by_key
 
 
-def attached(entry: dict[Any, Any], read: Read, limits: Limits, place: Callable[[Location], str]) -> dict[Any, Any]:
+def attached(
+    entry: dict[Any, Any], read: Read, allowance: Allowance, place: Callable[[Location], str]
+) -> dict[Any, Any]:
     """A copy of `entry` with `module_file` and `{file: ...}` read in. YAML aliases share the original."""
 
     def variant(fields: Any, *at: str) -> Any:
@@ -78,7 +80,7 @@ def attached(entry: dict[Any, Any], read: Read, limits: Limits, place: Callable[
             with _naming(place((*at, "module_file"))):
                 if not isinstance(name := fields.pop("module_file"), str) or "module" in fields:
                     raise ValueError("must be a path, and stands in place of module")
-                data = read(name)
+                allowance.spend(len(data := read(name)), f"with {name}, what the cases hold")
                 fields |= {"module": text_of(name, data)} if format_of(data).is_text else {"module_base64": data}
         return fields
 
@@ -100,7 +102,10 @@ def attached(entry: dict[Any, Any], read: Read, limits: Limits, place: Callable[
     def from_file(value: dict[Any, Any], at: Location) -> Any:
         source = validated(TensorFile, value, lambda within: place((*at, *within)))
         with _naming(place(at)):
-            return tensors_in(source, read, limits)
+            found = tensors_in(source, read, allowance.limits)
+            each = [found] if isinstance(found, TypedTensor) else found.values() if isinstance(found, dict) else found
+            allowance.spend(sum(len(tensor.data) for tensor in each), f"with {source.file}, what the cases hold")
+        return found
 
     entry = dict(variant(entry))
     if isinstance(overrides := entry.get("overrides"), dict):

@@ -30,6 +30,8 @@ class Fingerprint(Reported):
     """`XLA_FLAGS`, and the like, as the runner saw them."""
     plugin_digest: str | None = None
     """SHA-256 of the PJRT plugin. The CPU has none: it is part of jaxlib."""
+    setup: str = ""
+    """What else its operator chose: a reference under another name, custom calls, several devices, variables."""
     engine: str | None = None
     """A digest of the code with which Lockstep judges."""
     confinement: str = "none"

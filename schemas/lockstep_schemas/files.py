@@ -3,15 +3,17 @@
 import posixpath
 import re
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from lockstep_schemas.attachments import Read, attached, module_fields, text_of
 from lockstep_schemas.case import Case
-from lockstep_schemas.limits import Limits
-from lockstep_schemas.refusals import Invalid, titled, validated
+from lockstep_schemas.limits import Allowance, Limits
+from lockstep_schemas.refusals import Invalid, TooLarge, titled, validated
 from lockstep_schemas.strict_json import parse_json
 
 CASE_SUFFIXES = (".case.yaml", ".case.yml", ".case.json")
@@ -19,7 +21,7 @@ MODULE_SUFFIXES = (".hlo", ".hlotxt", ".mlir", ".stablehlo", ".mlirbc")
 
 _PART_RULE = re.compile(r"^// -----[ \t]*$", re.MULTILINE)
 _CODE_LINE = re.compile(r"^[ \t]*(?!//)\S", re.MULTILINE)
-_VALUE_BYTES = 16
+_VALUE_BYTES = 256
 """What each value of a YAML file counts against the request's limit, once its aliases are expanded."""
 
 
@@ -28,11 +30,11 @@ def holds_cases(path: str) -> bool:
     return path.lower().endswith((".yaml", ".yml", ".json"))
 
 
-def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
+def cases_in(path: str, read: Read, limits: Limits, allowance: Allowance | None = None) -> list[Case]:
     """The cases of a case file or of a bare module file, named after `path` unless they name themselves."""
-    data = read(path)
+    data, allowance = read(path), allowance or Allowance(limits)
     if holds_cases(path):
-        entries = _entries(path, text_of(path, data), limits)
+        entries = _entries(path, text_of(path, data), allowance)
     else:
         fields = module_fields(path, data, limits)
         limits.enforce("module_bytes", len(fields.get("module_base64", data)), f"{path}: module")
@@ -49,7 +51,7 @@ def cases_in(path: str, read: Read, limits: Limits) -> list[Case]:
         if isinstance(entry, dict):
             if entry.get("name") is not None:
                 title = f"{path}: case {entry['name']!r}"
-            entry = attached(entry, beside, limits, partial(titled, title))
+            entry = attached(entry, beside, allowance, partial(titled, title))
             entry = {**entry, "name": name} if entry.get("name") is None else entry
         cases.append(validated(Case, entry, partial(titled, title)))
     return cases
@@ -65,15 +67,18 @@ def _parts(text: str) -> list[dict[str, Any]]:
     return parts or [{"module": text}]
 
 
-def documents_of(path: str, text: str, limits: Limits) -> list[Any]:
+def documents_of(path: str, text: str, allowance: Allowance) -> list[Any]:
     """Those of a YAML or JSON file that are not empty."""
-    size = 0
     try:
         if path.lower().endswith(".json"):
             documents = [parse_json(text)]
         else:
-            documents = list(YAML(typ="safe", pure=True).load_all(text))
-            size = _expanded_size(documents, {})
+            reader, documents = YAML(typ="safe", pure=True), []
+            for node in reader.compose_all(text):  # Measured as nodes, since constructing them expands a merge.
+                allowance.spend(_expanded_size(node, {}), f"{path}, with its aliases expanded,")
+                documents.append(reader.constructor.construct_document(node))
+    except TooLarge:
+        raise
     except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise Invalid(f"{path}: {line}{error.problem}") from None
@@ -81,23 +86,22 @@ def documents_of(path: str, text: str, limits: Limits) -> list[Any]:
         raise Invalid(f"{path}: is nested too deeply, or contains itself") from None
     except Exception as error:  # On a value unlike its tag, the YAML reader raises whatever Python does.
         raise Invalid(f"{path}: {str(error) or 'is not valid YAML'}") from None
-    limits.enforce("request_bytes", size, f"{path}, with its aliases expanded,")
     return [each for each in documents if each is not None]
 
 
-def _entries(path: str, text: str, limits: Limits) -> list[Any]:
-    documents = documents_of(path, text, limits)
+def _entries(path: str, text: str, allowance: Allowance) -> list[Any]:
+    documents = documents_of(path, text, allowance)
     entries = [entry for document in documents for entry in (document if isinstance(document, list) else [document])]
     if not entries:
         raise Invalid(f"{path}: has no cases")
     return entries
 
 
-def _expanded_size(node: object, known: dict[int, int]) -> int:
-    if not isinstance(node, list | tuple | dict):
-        return _VALUE_BYTES + (len(node) if isinstance(node, str | bytes) else 0)
+def _expanded_size(node: Node, known: dict[int, int]) -> int:
+    if isinstance(node, ScalarNode):
+        return _VALUE_BYTES + len(node.value)
     if id(node) not in known:
-        children = node.values() if isinstance(node, dict) else node
+        children = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
         known[id(node)] = _VALUE_BYTES + sum(_expanded_size(child, known) for child in children)
     return known[id(node)]
 
@@ -105,17 +109,18 @@ def _expanded_size(node: object, known: dict[int, int]) -> int:
 def cases_of(paths: list[str], read: Read, limits: Limits, *, keep: frozenset[str] = frozenset()) -> list[Case]:
     """The cases of several files, in order. A file that a case names is no case itself, unless in `keep`."""
     named: set[str] = set()
+    allowance = Allowance(limits)
 
     def read_and_note(path: str) -> bytes:
         named.add(path)
         return read(path)
 
-    by_path = {path: cases_in(path, read_and_note, limits) for path in paths if holds_cases(path)}
+    by_path = {path: cases_in(path, read_and_note, limits, allowance) for path in paths if holds_cases(path)}
     homes: dict[str | None, str] = {}
     cases = []
     for path in paths:
         if path not in by_path and (path in keep or path not in named):
-            by_path[path] = cases_in(path, read, limits)
+            by_path[path] = cases_in(path, read, limits, allowance)
         for case in by_path.get(path, []):
             if case.name in homes:
                 raise Invalid(f"{path}: case {case.name!r}: name: is taken by a case in {homes[case.name]}")

@@ -11,6 +11,8 @@ class Limits(FromEnvironment, env_prefix="LOCKSTEP_MAX_"):
 
     module_bytes: ByteSize = ByteSize(64 * 2**20)
     request_bytes: ByteSize = ByteSize(512 * 2**20)
+    yaml_bytes: ByteSize = ByteSize(2**20)
+    """Of the YAML in one upload, which is slow to read."""
     cases: int = Field(50_000, gt=0)
     job_seconds: float = Field(60, gt=0, allow_inf_nan=False)
     job_bytes: ByteSize = ByteSize(8 * 2**30)
@@ -26,3 +28,14 @@ class Limits(FromEnvironment, env_prefix="LOCKSTEP_MAX_"):
     def enforce(self, limit: str, amount: float, what: str) -> None:
         if amount > getattr(self, limit):
             raise TooLarge(f"{what} is over {self.name(limit)}")
+
+
+class Allowance:
+    """What the files of one request may still expand to."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self._spent = limits, 0
+
+    def spend(self, size: int, what: str) -> None:
+        self._spent += size
+        self.limits.enforce("request_bytes", self._spent, what)

@@ -35,7 +35,7 @@ _FEW_ROWS = 100
 _TRUSTED_SECONDS = 0.2
 """A connection that has worked so lately is not tested before it is used."""
 # A host that is preempted closes no socket, so without these a query to it waits for a quarter of an hour or more.
-_PROBES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
+_PROBES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4, "tcp_user_timeout": 30_000}
 
 
 class Store:

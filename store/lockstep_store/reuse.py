@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, delete, func, select, tuple_
 
 from lockstep_schemas.result import Finding, Outcome, Verdict
 from lockstep_store.database import upsert
 from lockstep_store.tables import cases, results, reusable
 
+_NEVER_RAN = (Verdict.SKIPPED, Verdict.UNAVAILABLE, Verdict.CANCELLED)
 _COPIED = ("backend", "worker", "build", "detail", *Finding.model_fields)
 
 
@@ -26,15 +27,21 @@ def build_of(outcome: Outcome) -> str | None:
 
 
 def offer(connection: Connection, run: int) -> None:
-    """The results of a run that workers have finished."""
+    """The results that workers have computed for a run. Each takes the place of earlier ones of its case."""
+    computed = select(cases.c.digest, results.c.backend).select_from(results.join(cases))
+    computed = computed.where(results.c.run == run, ~results.c.reused)
     key = (cases.c.digest, results.c.backend, results.c.build)
-    latest = select(*key, func.max(results.c.id)).select_from(results.join(cases))
     # In one order everywhere, or two runs that close at once can each wait for the other.
-    latest = latest.where(results.c.run == run, results.c.build.is_not(None)).group_by(*key).order_by(*key)
-    offered = upsert(connection, reusable).from_select(reusable.c.keys(), latest)
+    latest = computed.add_columns(results.c.build, func.max(results.c.id)).where(results.c.build.is_not(None))
+    offered = upsert(connection, reusable).from_select(reusable.c.keys(), latest.group_by(*key).order_by(*key))
+    is_later = offered.excluded.result > reusable.c.result
     connection.execute(
-        offered.on_conflict_do_update(index_elements=reusable.primary_key, set_={"result": offered.excluded.result})
+        offered.on_conflict_do_update(
+            index_elements=reusable.primary_key, set_={"result": offered.excluded.result}, where=is_later
+        )
     )
+    in_doubt = computed.where(results.c.build.is_(None), results.c.verdict.not_in(_NEVER_RAN))
+    connection.execute(delete(reusable).where(tuple_(reusable.c.case_digest, reusable.c.backend).in_(in_doubt)))
 
 
 def taken_over(

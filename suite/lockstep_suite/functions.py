@@ -15,7 +15,7 @@ from lockstep_schemas.dtypes import Array, ElementType
 from lockstep_suite.modules import BITWISE, Call, across_shapes, case
 from lockstep_suite.rounding import Function, correctly_rounded
 from lockstep_suite.rows import FLOATS, Row
-from lockstep_suite.values import edges, every, is_subnormal, words
+from lockstep_suite.values import edges, every, is_subnormal, least_normal, words
 
 _MOST_EXHAUSTED_BITS = 16
 """Of all the operands together."""
@@ -95,6 +95,7 @@ def _sweep(op: str, element: ElementType) -> Iterator[Case]:
     # The spec does not say what stands for an infinity or a NaN in a type that lacks it.
     is_defined = (back == wide) | (np.isnan(back) & np.isnan(wide))
     is_tiny = np.any([is_subnormal(each, element) for each in (*operands, expected)], axis=0)
+    is_tiny |= np.abs(wide) == least_normal(element)  # It may have been rounded up to that.
     is_special = is_edge & ((wide == 0) | ~np.isfinite(wide))
     is_plain = ((sizes > 0.2) & (sizes < 8)).all(axis=0)
 

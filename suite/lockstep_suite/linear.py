@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 
@@ -11,13 +12,12 @@ from lockstep_suite.modules import DEFAULT, EXACT, Call, Known, case, numbers, t
 from lockstep_suite.movement import padded
 from lockstep_suite.reductions import padding, windows
 from lockstep_suite.rows import COMPLEX, FLOATS, INEXACT, WITH_ZERO, Row, named
-from lockstep_suite.values import cast, exactly, ordinary, picked
+from lockstep_suite.values import Shape, cast, exactly, ordinary, picked
 
 _CONTRACTS = "lhs_contracting_dimensions = [{}], rhs_contracting_dimensions = [{}]"
 _PRODUCTS = (
     ("ik,kj->ij", [(3, 17), (17, 9)], _CONTRACTS.format(1, 0)),
     ("k,k->", [(33,), (33,)], _CONTRACTS.format(0, 0)),
-    ("ik,kj->ij", [(2, 0), (0, 3)], _CONTRACTS.format(1, 0)),
     (
         "kbi,bjk->bij",
         [(5, 2, 3), (2, 4, 5)],
@@ -28,15 +28,19 @@ _PRODUCTS = (
 
 
 def _product(op: str, element: ElementType) -> Iterator[Case]:
-    calls = []
-    for equation, shapes, dimensions in _PRODUCTS[: {"dot": 3, "einsum": 1}.get(op)]:
+    def call(equation: str, shapes: list[Shape], dimensions: str) -> Call:
         operands, result = exactly(element, shapes, partial(np.einsum, equation))
         attributes = {
             "einsum": f'einsum_config = "{equation}"',
             "dot_general": f"dot_dimension_numbers = #stablehlo.dot<{dimensions}>",
         }
-        calls.append(Call(op, operands, [result], attributes.get(op, "")))
-    yield case(f"{op}/{element.name}", *calls, expect=EXACT)
+        return Call(op, operands, [result], attributes.get(op, ""))
+
+    yield case(f"{op}/{element.name}", *starmap(call, _PRODUCTS[: {"dot": 2, "einsum": 1}.get(op)]), expect=EXACT)
+    if op == "dot_general":
+        yield case(
+            f"{op}/{element.name}/empty", call("ik,kj->ij", [(2, 0), (0, 3)], _CONTRACTS.format(1, 0)), expect=EXACT
+        )
 
 
 def _convolution(op: str, element: ElementType) -> Iterator[Case]:

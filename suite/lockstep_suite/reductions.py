@@ -35,8 +35,10 @@ def padding(low: Sequence[int], high: Sequence[int]) -> str:
 
 
 def _by_rank(element: ElementType) -> Array:
-    """Its values that have an order, the lowest first. Cases are worked out on their ranks."""
-    pool = np.concatenate([edges(element, subnormal=False), ordinary(element)])
+    """Its values that have an order, the lowest first, which is `maximum`'s identity.
+
+    Cases are worked out on their ranks."""
+    pool = np.concatenate([edges(element, subnormal=element.name == "f8e8m0fnu"), ordinary(element)])
     keys = pool.astype(float if element.kind == "float" else object)
     pool, keys = pool[keys == keys], keys[keys == keys]
     return np.asarray(pool[np.unique(keys, return_index=True)[1]])

@@ -15,6 +15,8 @@ import numpy as np
 from lockstep_schemas.dtypes import Array, ElementType
 
 _DOUBT = 2.0**-40
+_PRECISIONS, _SPARE_BITS = (160, 4500), 80
+"""The second is for what the first cannot tell from a tie. It spans the product of any two f64, and a third."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def correctly_rounded(function: Function, operands: Sequence[Array], element: El
         values = rounded(near, element)
         if function.precisely:
             is_doubtful = rounded(near * (1 + _DOUBT), element) != rounded(near * (1 - _DOUBT), element)
-            is_real = np.isfinite([near, *wide]).all(axis=0) & (near != 0)
+            is_real = np.isfinite([near, *wide]).all(axis=0) & (near != 0) & np.any(wide, axis=0)
             for at in np.flatnonzero(is_doubtful & is_real):
                 values[at] = np.copysign(by_mpmath(function, [each[at] for each in wide], element), near[at])
         return np.where(np.abs(values) > float(ml_dtypes.finfo(element.dtype).max), values * np.inf, values)
@@ -52,10 +54,11 @@ def rounded(values: Array, element: ElementType) -> Array:
 def by_mpmath(function: Function, point: Sequence[float], element: ElementType) -> float:
     assert function.precisely is not None
     info = ml_dtypes.finfo(element.dtype)
-    bits = 128 if element.bits == 64 else 320  # Few digits come to lie very near a tie, and random ones of f64 do not.
-    with mpmath.workprec(bits + 20):
-        value = function.precisely(*map(mpmath.mpf, point))
-    with mpmath.workprec(bits):
-        value = +value  # So that a power which is exactly a tie is seen as one.
-        last_place = max(mpmath.frexp(value)[1] - 1, info.minexp) - info.nmant
-        return float(mpmath.ldexp(mpmath.nint(mpmath.ldexp(value, -last_place)), last_place))
+    for bits in _PRECISIONS:
+        with mpmath.workprec(bits):
+            value = function.precisely(*map(mpmath.mpf, point))
+            last_place = max(mpmath.frexp(value)[1] - 1, info.minexp) - info.nmant
+            below = int(mpmath.floor(steps := mpmath.ldexp(value, -last_place)))
+            if abs(past_half := steps - below - 0.5) > mpmath.ldexp(1, _SPARE_BITS - bits):
+                return float(mpmath.ldexp(below + int(past_half > 0), last_place))
+    return float(mpmath.ldexp(below + below % 2, last_place))  # It is a tie.

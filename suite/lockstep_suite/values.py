@@ -13,6 +13,7 @@ from lockstep_schemas.dtypes import Array, ElementType
 
 Shape = Sequence[int]
 _LARGEST_COUNT = 2**20
+_MOST_ATTEMPTS = 200
 
 
 def words(count: int, stream: str) -> Array:
@@ -44,10 +45,15 @@ def held(wanted: Sequence[float] | Array, element: ElementType) -> Array:
     return unique
 
 
+def least_normal(element: ElementType) -> float:
+    """f8e8m0fnu has no subnormals, but its least value is one in f32, in which backends compute with it."""
+    return float(ml_dtypes.finfo(element.dtype).tiny) * (2 if element.name == "f8e8m0fnu" else 1)
+
+
 def is_subnormal(values: Array, element: ElementType) -> Array:
     with np.errstate(invalid="ignore"):  # A signalling NaN.
         magnitudes = np.abs(values.astype(float))
-    found: Array = (magnitudes > 0) & (magnitudes < float(ml_dtypes.finfo(element.dtype).tiny))
+    found: Array = (magnitudes > 0) & (magnitudes < least_normal(element))
     return found
 
 
@@ -92,17 +98,20 @@ def varied(element: ElementType, shape: Shape, stream: str = "") -> Array:
 def exactly(element: ElementType, shapes: Sequence[Shape], compute: Callable[..., Any]) -> tuple[list[Array], Array]:
     """Operands and the result of sums of their products. They are integers so small that no order of adding rounds."""
     is_signed = element.kind != "bool" and not element.name.startswith("u")
-    for top, sparseness in ((3, 1), *((1, each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512))):
+    has_terms = np.any(compute(*map(np.ones, shapes)))
+    for attempt in range(_MOST_ATTEMPTS):
+        top, sparseness = (1, attempt) if attempt else (3, 1)
         drawn = [
-            words(math.prod(each), f"{at} {sparseness}").reshape(each).astype(np.int64) & 0xFFFFFF
+            words(math.prod(each), f"{at} {attempt}").reshape(each).astype(np.int64) & 0xFFFFFF
             for at, each in enumerate(shapes)
         ]
-        sizes = [np.where(each % sparseness, 0, each // 1024 % (top + 1)) for each in drawn]
-        if max(top, np.max(compute(*sizes), initial=0)) <= _largest_count(element):
+        sizes = [np.where((each >> 12) % sparseness, 0, each % (top + 1)) for each in drawn]
+        operands = [np.where(each & 512 * is_signed, -size, size) for each, size in zip(drawn, sizes, strict=True)]
+        fits = max(top, np.max(compute(*sizes), initial=0)) <= _largest_count(element)
+        if fits and (np.any(compute(*operands)) or not has_terms):
             break
     else:
         raise AssertionError(f"{element.name} holds no such sums")
-    operands = [np.where(each & 512 * is_signed, -size, size) for each, size in zip(drawn, sizes, strict=True)]
     if element.kind == "complex":
         operands = [each + 1j * np.flip(each) for each in operands]
     return [cast(each, element) for each in operands], cast(compute(*operands), element)

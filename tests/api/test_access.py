@@ -110,6 +110,7 @@ def zip_bomb():
     ("files", "status", "words"),
     [
         ({"a.case.yaml": alias_bomb()}, 413, "aliases expanded"),
+        ({"a.case.yaml": b"#" * 6000, "b.case.yaml": b"#" * 6000}, 413, "LOCKSTEP_MAX_YAML_BYTES"),
         ({"a.case.yaml": b"[" * 5000}, 422, "nested too deeply"),
         ({"a.case.json": b"[" * 200_000}, 422, "nested too deeply"),
         ({"a.case.json": b'{"module": "m", "inputs": {"file": "x.npz"}}', "x.npz": zip_bomb()}, 413, "unpacked"),
@@ -120,10 +121,10 @@ def zip_bomb():
         ),
         ({"a.case.json": b'{"module_file": "%s"}' % __file__.encode()}, 422, "not among the uploads"),
     ],
-    ids=["aliases", "deep YAML", "deep JSON", "npz", "shape", "path"],
+    ids=["aliases", "long YAML", "deep YAML", "deep JSON", "npz", "shape", "path"],
 )
 def test_a_small_request_that_claims_much_is_refused(store, files, status, words):
-    client = client_of(store, "submit", limits=Limits(request_bytes="1MiB"))
+    client = client_of(store, "submit", limits=Limits(request_bytes="1MiB", yaml_bytes=10_000))
     response = client.post("/v1/runs", files=[("file", each) for each in files.items()])
     assert (response.status_code, words in response.text) == (status, True)
 

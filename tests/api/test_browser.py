@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from lockstep import builtin_cases
 from tests import services
 from tests.buried import buried
 from tests.conftest import lacking
@@ -172,6 +173,18 @@ def test_a_button_explains_a_failure(page, service):
     assert download.value.path().read_text().startswith("name: reduced")
     page.get_by_role("link", name=MARKUP).click()
     expect(page.get_by_role("link", name="Why it fails")).to_be_visible()
+
+
+def test_the_accuracy_table_plots_error_against_input(page, service):
+    cases = [each for each in builtin_cases("quick") if each.name.startswith(("tanh/f", "sqrt/f32", "habit/sub"))]
+    page.goto(f"/runs/{finished(service, cases, labels={'builtin': '1'})}")
+    page.get_by_role("link", name="Accuracy").click()
+    expect(page.get_by_role("row", name="subnormals in f32")).to_contain_text("flushes them")
+    expect(page.get_by_role("img", name="ULP error against input, on cpu").locator("rect.off").first).to_be_visible()
+    page.get_by_role("link", name="sqrt").click()
+    expect(page.locator("#function")).to_contain_text("every finite value is correctly rounded")
+    page.get_by_role("link", name="f64").click()
+    expect(page.get_by_role("heading", name="tanh in f64")).to_be_visible()
 
 
 def test_two_runs_are_diffed(page, service):

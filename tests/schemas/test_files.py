@@ -115,6 +115,22 @@ def test_aliases_that_multiply_are_refused_before_they_are_expanded():
         load_cases(write("f.case.yaml", "\n".join(["module: m", "inputs:", "- &a0 [0]", *levels])))
 
 
+def test_merges_that_multiply_are_refused_too_and_a_plain_one_works():
+    levels = [f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(60)]
+    with pytest.raises(TooLarge, match="aliases expanded"):
+        load_cases(write("f.case.yaml", "\n".join(["a0: &a0 {x: 1}", *levels])))
+    assert names(write("g.case.yaml", "- &first {name: a, module: m}\n- {<<: *first, name: b}")) == ["a", "b"]
+
+
+def test_a_file_counts_each_time_that_a_case_names_it(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_MAX_REQUEST_BYTES", "1MiB")
+    np.savez_compressed("x.npz", np.zeros(100_000, np.float32))
+    files = [write(f"{each}.case.yaml", "module: m\ninputs: {file: x.npz}") for each in "abc"]
+    assert len(load_cases(*files[:2])) == 2
+    with pytest.raises(TooLarge, match="what the cases hold"):
+        load_cases(*files)
+
+
 def test_a_tensor_file_keeps_its_values_whatever_its_order_and_endianness():
     np.save("x.npy", np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)))
     (case,) = load_cases(write("in/f.case.yaml", "module: m\noverrides: {gpu: {inputs: [{file: ../x.npy}]}}"))

@@ -41,6 +41,27 @@ def test_what_may_be_owed_to_the_moment_is_run_again(store, fields):
     assert reused(store, passing()) == []
 
 
+@pytest.mark.parametrize("fields", [{"verdict": "crash"}, {"verdict": "fail", "nondeterministic": True}])
+def test_a_pass_is_not_reused_once_a_later_result_has_put_it_in_doubt(store, fields):
+    worker = enlist(store)
+    for outcome, left in (({}, ["passing"]), (fields, [])):
+        submit(store, [passing()])
+        finish(store, worker, **outcome)
+        assert reused(store, passing()) == left
+
+
+def test_a_copy_of_a_pass_does_not_come_before_a_failure_that_was_computed_since(store):
+    worker = enlist(store)
+    submit(store, [passing()])
+    finish(store, worker)
+    still_open = submit(store, [passing(), failing()], reuse=True)
+    leases.claim(store, "cpu")
+    submit(store, [passing()])
+    finish(store, worker, verdict="fail")
+    runs.cancel(store, still_open)
+    assert runs.get_run(store, submit(store, [passing()], reuse=True)).counts == {"fail": 1}
+
+
 def test_a_result_is_not_reused_once_its_reference_has_changed(store):
     worker, reference = enlist(store), enlist(store, "interpreter")
     submit(store, [passing()])

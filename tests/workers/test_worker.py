@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import closing
 
 import pytest
 
@@ -82,3 +83,11 @@ def test_a_stalled_transaction_loses_its_lock_and_learns_of_it_as_of_an_outage(s
         stall()
     assert runs.get_run(stalling, run).conclusion == "cancelled"
     stalling.close()
+
+
+def test_a_reference_that_goes_by_a_pools_name_is_not_taken_for_the_cpu():
+    def digest(kind):
+        with closing(Crew(Pinning.of(BUILT_INS[kind], "pool", concurrency=1))) as crew:
+            return crew.supervisors[0].ready().digest
+
+    assert digest("cpu") != digest("interpreter")

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,7 +34,7 @@ class Broker:
     def __init__(self, url: str, store: Store) -> None:
         if not url.startswith(("redis://", "rediss://")):
             raise Invalid("the broker URL must look like redis://:PASSWORD@HOST:6379/0")
-        self._store = store
+        self._store, self._waking, self._is_wanted = store, threading.Lock(), False
         self.celery = Celery("lockstep", broker=verifying(url), set_as_current=False)
         self.celery.conf.update(
             # Without timeouts, a frozen Redis holds a sender for as long as it stays frozen.
@@ -57,7 +58,19 @@ class Broker:
         )
 
     def wake(self) -> None:
-        """Tops up the queue of each backend that has work, to one `drain` for each of its runners. Never raises."""
+        """Tops up the queue of each backend that has work, to one `drain` for each of its runners. Never raises.
+
+        One thread does it for all who ask meanwhile, so that a frozen Redis holds only that one.
+        """
+        self._is_wanted = True
+        while self._is_wanted and self._waking.acquire(blocking=False):
+            try:
+                self._is_wanted = False
+                self._top_up()
+            finally:
+                self._waking.release()
+
+    def _top_up(self) -> None:
         with surviving("waking workers"):
             if waiting := expiry.waiting_work(self._store):
                 with self._producer() as producer:

@@ -1,13 +1,20 @@
 """A worker's runners. They need no database, so they can be starting while one is opened."""
 
+import os
+
+from lockstep_schemas.backend import REFERENCES
+from lockstep_schemas.tensor import digest
 from lockstep_workers.pinning import Pinning
+from lockstep_workers.process import named_variables
 from lockstep_workers.supervisor import Supervisor
 
 
 class Crew:
     def __init__(self, pinning: Pinning) -> None:
         self.pinning = pinning
-        self.supervisors = [Supervisor(pinning.backend, pinning.devices) for _ in range(pinning.concurrency)]
+        self.supervisors = [
+            Supervisor(pinning.backend, pinning.devices, _setup(pinning)) for _ in range(pinning.concurrency)
+        ]
 
     def launch(self) -> None:
         """Does not wait for them."""
@@ -17,3 +24,15 @@ class Crew:
     def close(self) -> None:
         for supervisor in self.supervisors:
             supervisor.close()
+
+
+def _setup(pinning: Pinning) -> str:
+    """What can change a verdict, and a runner's own fingerprint does not tell."""
+    backend, passed = pinning.backend, {name: os.environ.get(name) for name in sorted(named_variables(os.environ))}
+    said = (
+        backend.name in REFERENCES and backend.name != pinning.name and backend.name,
+        backend.custom_calls and f"custom calls {' '.join(sorted(backend.custom_calls))}",
+        len(pinning.devices) > 1 and f"{len(pinning.devices)} devices",
+        passed and f"variables {digest(ascii(passed).encode())[:12]}",
+    )
+    return ", ".join(str(each) for each in said if each)

@@ -33,8 +33,9 @@ class Abandoned(Exception):
 class Supervisor:
     """For one thread at a time."""
 
-    def __init__(self, backend: Setup, devices: Sequence[int]) -> None:
-        self._backend, self._devices = backend, devices
+    def __init__(self, backend: Setup, devices: Sequence[int], setup: str = "") -> None:
+        """`setup` is for the fingerprint."""
+        self._backend, self._devices, self._setup = backend, devices, setup
         self._runner: RunnerProcess | None = None
         self._fingerprint: Fingerprint | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -68,7 +69,7 @@ class Supervisor:
             except Died:
                 raise self._cannot_start("its runner ended with {}\n{}".format(*self._reap(runner))) from None
             if received and received[0].ready:
-                self._fingerprint = received[0].ready
+                self._fingerprint = received[0].ready.model_copy(update={"setup": self._setup})
             elif received or time.monotonic() > give_up:
                 self._reap(runner)
                 raise self._cannot_start(received[0].unable if received else f"no answer in {_START_SECONDS} s")

@@ -12,7 +12,7 @@ from lockstep_schemas.attachments import text_of
 from lockstep_schemas.files import documents_of
 from lockstep_schemas.folders import read_file
 from lockstep_schemas.known_failures import KnownFailure, KnownFailures
-from lockstep_schemas.limits import Limits
+from lockstep_schemas.limits import Allowance, Limits
 from lockstep_schemas.refusals import Conflict, Invalid, field_path, validated
 from lockstep_schemas.result import ResultSummary, Verdict
 from lockstep_schemas.run import Run
@@ -24,7 +24,7 @@ def read(path: Path, *, may_be_new: bool) -> list[KnownFailure]:
     if may_be_new and not path.exists():
         return []
     limits = Limits.read()
-    documents = documents_of(str(path), text_of(str(path), read_file(str(path), limits)), limits)
+    documents = documents_of(str(path), text_of(str(path), read_file(str(path), limits)), Allowance(limits))
     if len(documents) > 1:
         raise Invalid(f"{path}: has several YAML documents, and must be one list")
     entries = documents[0] if documents else []

@@ -1,0 +1,44 @@
+"""Fixtures that judge a case in the tests' own process."""
+
+import pytest
+
+from lockstep_engine import xla
+from lockstep_engine.backends import BUILT_INS
+from lockstep_engine.judge import judge as judge_job
+from lockstep_engine.protocol import Job
+from lockstep_schemas.case import Case
+from lockstep_schemas.limits import Limits
+
+
+@pytest.fixture(scope="session")
+def judge_case(tmp_path_factory):
+    """Judges a case in this process, on a backend of the CPU, and computes the references that it asks for."""
+    device = xla.open_device(BUILT_INS["cpu"])
+
+    def outcome(case, backend="cpu", limits=None):
+        variant, limits = case.on(backend, "cpu"), Limits(**limits or {})
+
+        def run(name, case, blobs=(), **more):
+            dump_to = tmp_path_factory.mktemp("job") / "dump"
+            job = Job(case=case, limits=limits, backend=name, kind=name, dump_to=dump_to, **more)
+            return judge_job(job, blobs, device, lambda stage: None)
+
+        reply, _ = run(backend, variant)
+        while needs := reply.needs:
+            answer, blobs = run(needs, variant.for_reference(), as_reference=True)
+            reply, _ = run(backend, variant, blobs, answered_by=needs, answer=answer.outcome)
+        return reply.outcome
+
+    return outcome
+
+
+@pytest.fixture(scope="session")
+def judge(judge_case):
+    """Likewise, from the parts of a case."""
+
+    def outcome(module, inputs=None, outputs=None, *, on="cpu", limits=None, expect=None, **more):
+        source = {"module_base64" if isinstance(module, bytes) else "module": module}
+        case = Case(**source, inputs=inputs, expect={"outputs": outputs, **(expect or {})}, **more)
+        return judge_case(case, on, limits)
+
+    return outcome

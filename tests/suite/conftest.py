@@ -1,0 +1,9 @@
+import pytest
+
+import lockstep
+from tests.judging import judge_case  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def full():
+    return {case.name: case for case in lockstep.builtin_cases("full")}

@@ -1,0 +1,125 @@
+import hashlib
+import os
+import re
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pytest
+from jaxlib.mlir.dialects import stablehlo
+
+import lockstep
+import lockstep_suite
+from lockstep_schemas.dtypes import element_type
+from lockstep_schemas.tensor import TypedTensor
+from lockstep_suite.functions import FUNCTIONS, points
+from lockstep_suite.rounding import by_mpmath, correctly_rounded
+
+DIGESTS = {1: "ca6a6e846fb03935"}
+"""Of each version's names, modules and inputs."""
+
+THE_INTERPRETERS_FAULTS = {
+    "it reads an unsigned index as a signed one": ["*/u*/indices"],
+    "it rounds to 0 or NaN where a type has more digits than exponents": [
+        f"{op}/{type_}*" for op in ("ceil", "floor", "round_nearest_*") for type_ in ("f6e2m3fn", "f8e3m4")
+    ],
+    "it rounds each step of 1 / (1 + exp(-x)), which overflows": ["logistic/f[68]*", "logistic/*/subnormal"],
+    "its IRFFT takes every length to be even": ["fft/f32", "fft/f64"],
+    "it has the C library's cbrt": ["cbrt/f64"],
+    "StableHLO's lowering converts an unsigned quantized value as a signed one": ["uniform_*/u*"],
+}
+
+
+def unaccounted(registered, names):
+    return set(registered) - {name.partition("/")[0] for name in names} - set(lockstep_suite.EXCLUDED)
+
+
+def test_each_op_that_jaxlib_registers_is_covered_or_excluded_with_a_reason(full):
+    classes = (each for each in vars(stablehlo).values() if hasattr(each, "OPERATION_NAME"))
+    registered = {each.OPERATION_NAME.removeprefix("stablehlo.") for each in classes}
+    assert len(registered) > 100
+    assert unaccounted(registered, full) == set()
+    assert unaccounted({*registered, "new_op"}, (name for name in full if not name.startswith("pad/"))) == {
+        "new_op",
+        "pad",
+    }
+    assert all(lockstep_suite.EXCLUDED.values())
+    for name, case in full.items():
+        op = name.partition("/")[0]
+        assert op == "habit" or re.search(rf"stablehlo\.{op}\b", case.module), name
+
+
+def test_what_a_name_stands_for_changes_only_with_the_version(full):
+    digest = hashlib.sha256()
+    for name, case in full.items():
+        digest.update(f"{name} {case.module} {case.expect.tolerance}".encode())
+        if not name.startswith("fft/"):  # The inputs of the inverses are NumPy's, to the last bit.
+            digest.update(b"".join(each.data for each in case.inputs))
+    assert digest.hexdigest()[:16] == DIGESTS[lockstep_suite.VERSION]
+
+
+def test_quick_is_a_part_of_full_and_no_name_comes_twice(full):
+    quick = lockstep.builtin_cases("quick")
+    assert len({case.name for case in quick}) == len(quick) < len(full) / 4
+    assert all(case.model_dump_json() == full[case.name].model_dump_json() for case in quick)
+    with pytest.raises(lockstep.Invalid, match="quick and full"):
+        lockstep.builtin_cases("fast")
+
+
+def test_no_case_that_judges_can_pass_with_no_values_to_compare(full):
+    for name, case in full.items():
+        sizes = [np.size(each.array() if isinstance(each, TypedTensor) else each) for each in case.expect.outputs or ()]
+        assert (case.expect.observe is not None) != (sum(sizes) > 0), name
+
+
+@pytest.mark.parametrize(("type_", "arity"), [("bf16", 1), ("f16", 1), ("f8e5m2", 2)])
+def test_narrow_types_are_swept_whole(full, type_, arity):
+    op = "tanh" if arity == 1 else "add"
+    cases = (full[f"{op}/{type_}{aspect}"] for aspect in ("", "/special", "/subnormal"))
+    assert sum(case.inputs[0].shape[0] for case in cases) == 2**16
+
+
+@pytest.mark.parametrize("type_", ["f8e4m3", "bf16", "f16", "f32"])
+@pytest.mark.parametrize("op", [op for op, function in FUNCTIONS.items() if function.precisely])
+@pytest.mark.filterwarnings("ignore:invalid value")  # Of signalling NaNs.
+def test_where_f64_decides_mpmath_agrees(op, type_):
+    function, element = FUNCTIONS[op], element_type(type_)
+    operands = [each[:: max(1, each.size // 199) | 1] for each in points(element, function.arity)[0]]
+    values = correctly_rounded(function, operands, element)
+    chosen = np.flatnonzero(np.isfinite([values, *(each.astype(float) for each in operands)]).all(0) & (values != 0))
+    chosen = [at for at in chosen if any(each[at] != 0 for each in operands)]
+    assert len(chosen) > 20
+    precise = [abs(by_mpmath(function, [float(each[at]) for each in operands], element)) for at in chosen]
+    assert precise == list(np.abs(values[chosen]))
+
+
+@pytest.mark.parametrize(
+    ("op", "type_", "point", "value"),
+    [
+        ("power", "f8e5m2", (3, 2), 8),  # 9 is a tie between 8 and 10.
+        ("fma", "f32", (1 + 2**-23, 3, -(2.0**-126)), 3 + 2**-22),  # The product alone is a tie, and would go up.
+        ("fma", "f64", (1 + 2**-52, 3, -(2.0**-1022)), 3 + 2**-51),
+        ("atan2", "f64", (0.0, -0.0), np.pi),
+        ("exponential", "f64", (1,), np.e),
+        ("exponential", "f16", (12,), np.inf),
+    ],
+)
+def test_ties_and_what_lies_beside_them_are_rounded_right(op, type_, point, value):
+    assert correctly_rounded(FUNCTIONS[op], [np.array([each], float) for each in point], element_type(type_)) == value
+
+
+def test_every_disagreement_with_the_interpreter_is_a_known_fault_of_its(judge_case):
+    """`WHOLE_SUITE=1` checks all of it."""
+    verdicts = {
+        case.name: judge_case(case, "interpreter")
+        for case in lockstep.builtin_cases("full" if os.environ.get("WHOLE_SUITE") else "quick")
+    }
+    known = [pattern for patterns in THE_INTERPRETERS_FAULTS.values() for pattern in patterns]
+    unexplained = {
+        name: outcome.message
+        for name, outcome in verdicts.items()
+        if outcome.verdict.fails_the_run
+        and "the interpreter lacks" not in outcome.message
+        and not (outcome.verdict == "fail" and any(fnmatchcase(name, each) for each in known))
+    }
+    assert unexplained == {}
+    assert sum(each.verdict == "pass" for each in verdicts.values()) > 0.75 * len(verdicts)
