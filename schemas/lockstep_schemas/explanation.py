@@ -15,7 +15,7 @@ from lockstep_schemas.result import Outcome, Verdict
 REPORT, CASE_FILE, SCRIPT = "report.md", "reduced.case.yaml", "reproduce.py"
 DEFAULT_BUDGET = 120
 
-Phase = Literal["confirming", "locating", "measuring", "reducing", "verifying", "blaming"]
+Phase = Literal["confirming", "measuring", "locating", "reducing", "verifying", "blaming"]
 
 
 class ExplainRequest(Written):
@@ -87,9 +87,11 @@ class Findings(Reported):
     progress: Prose = ""
     reference: str | None = None
     """The backend that the failing one is held to."""
+    caveat: Prose | None = None
+    """Why the failure may be no fault of the backend's."""
     where: Where | None = None
     against_f64: dict[str, Comparison] = {}
-    """The failing output of each backend, and the expected one, held to that of `cpu-f64`."""
+    """The failing output of each backend, and the expected one, held to that of `cpu-f64` by the result's rule."""
     blame: Blame | None = None
     reduction: Reduction | None = None
     notes: list[Prose] = []

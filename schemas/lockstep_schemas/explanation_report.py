@@ -12,6 +12,8 @@ def markdown(found: Explanation) -> str:
     blocks = [f"# {found.verdict.capitalize()} on {code(found.backend)}: {code(found.case)}", _fenced(found.message)]
     if found.status != "finished":
         blocks.append("**This explanation has not finished.**")
+    if found.caveat:
+        blocks.append(f"**Before you report this:** {code(found.caveat)}")
     for section in (_where, _who, _blame, _reproducer, _versions):
         blocks += section(found)
     if found.notes:
@@ -21,8 +23,9 @@ def markdown(found: Explanation) -> str:
 
 def figures(each: Comparison) -> tuple[str, ...]:
     """The cells of a row against `cpu-f64`: elements out of bounds, and the largest errors."""
-    ulp = "" if each.max_ulp is None else f"{each.max_ulp:,}"
-    return f"{each.differing:,} of {each.elements:,}", f"{each.max_abs:.3g}", f"{each.max_rel:.3g}", ulp
+    errors = (f"{each.max_abs:.3g}", f"{each.max_rel:.3g}", "" if each.max_ulp is None else f"{each.max_ulp:,}")
+    is_unbounded = any(worst.abs is None for worst in each.worst)  # A NaN or an infinity stands for a number.
+    return f"{each.differing:,} of {each.elements:,} ({each.tolerance})", *(("inf",) * 3 if is_unbounded else errors)
 
 
 def _where(found: Explanation) -> Iterator[str]:

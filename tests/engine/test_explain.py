@@ -89,7 +89,7 @@ def test_a_buried_rewrite_is_found_blamed_and_reduced(explain, judge_case, fault
     assert f"stablehlo.{op} " in case["module"].splitlines()[found.where.place.line - 1]
     assert (found.reduction.ops, found.notes) == (ops, [])
     assert found.reduction.ops_before > 40
-    assert (found.blame.passes, found.blame.message.endswith("and the original")) == (["algsimp"], True)
+    assert (found.blame.passes, found.caveat) == (["algsimp"], None)
     assert any(op in each.before and each.before != each.after for each in found.blame.changes)
     assert (found.against_f64["cpu"].passed, found.against_f64["interpreter"].passed) == (False, True)
 
@@ -130,6 +130,36 @@ def test_a_fault_that_vanishes_when_it_is_watched_is_a_fusions(explain):
     found, _ = explain({"module": module, "inputs": [near_one, near_one, -(1 + 2**-11)]})
     assert (found.where.kind, found.where.place.op, found.reduction.ops) == ("rewritten", "add", 2)
     assert (found.against_f64["cpu"].passed, found.against_f64["interpreter"].passed) == (True, False)
+    assert "the backend may be the one that is right" in found.caveat
+
+
+def of_ops(*lines, size=2):
+    """Each line is `name = op operands`, over f32 vectors `%x` and `%y`. The last is returned."""
+    type_ = f"tensor<{size}xf32>"
+    body = "\n".join(f"%{line.replace('= ', '= stablehlo.')} : {type_}" for line in lines)
+    return (
+        f"func.func @main(%x: {type_}, %y: {type_}) -> {type_} {{\n{body}\nreturn %{lines[-1].split()[0]} : {type_} }}"
+    )
+
+
+def test_a_fault_that_does_not_reach_the_output_is_not_the_answer(explain):
+    masked = ("l = log %y", "zero = constant dense<0.0>", "m = maximum %l, %zero")
+    module = of_ops(*masked, "c = constant dense<47.0>", "q = divide %x, %c", "f = floor %q", "sum = add %f, %m")
+    found, _ = explain({"module": module, "inputs": [[47, 94], [1e-40, 1e-41]]})
+    assert (found.where.place.op, found.blame.passes, "log" in found.reduction.module) == ("floor", ["algsimp"], False)
+    assert found.notes == ["log (line 2) departs earlier, but that does not decide the output"]
+
+
+def test_a_rewrite_is_not_taken_for_rounding_however_far_from_where_it_shows(explain):
+    quotients = ("c = constant dense<47.0>", "p = divide %x, %c", "q = divide %y, %c", "s = add %p, %q")
+    module = of_ops(*quotients, "n = negate %s", "a = abs %n", "f = floor %a")
+    found, _ = explain({"module": module, "inputs": [[47, 94], [47, 94]]})
+    assert (found.where.kind, found.where.place.op, "abs" in found.reduction.module) == ("rewritten", "floor", False)
+
+
+def test_a_flush_that_is_small_beside_its_neighbours_is_not_taken_for_rounding(explain):
+    found, _ = explain({"module": of_ops("p = multiply %x, %y", "l = log %p"), "inputs": [[1e-20, 3], [1e-20, 5]]})
+    assert found.where.kind == "isolated"
 
 
 def test_a_long_f16_sum_is_accumulation(explain):

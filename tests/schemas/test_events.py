@@ -30,7 +30,9 @@ def test_any_other_url_is_refused(url):
         validated(Callback, {"url": url})
 
 
-@pytest.mark.parametrize("secret", [new_secret(), new_secret().rstrip("="), "A" * 22, "0f" * 32])
+@pytest.mark.parametrize(
+    "secret", [new_secret(), new_secret().rstrip("="), "A" * 22, "0f" * 32], ids=["made", "unpadded", "bare", "hex"]
+)
 def test_a_secret_is_base64_that_the_library_takes_as_it_is(secret):
     callback = Callback(url=URL, secret=secret)
     assert Webhook(callback.secret).sign("id", datetime.now(UTC), "{}")

@@ -33,6 +33,8 @@ def print_findings(found: Explanation, folder: Path | None) -> None:
 
 
 def _sections(found: Explanation) -> Iterator[tuple[str, list[RenderableType]]]:
+    if found.caveat:
+        yield "Before you report this", _indented(found.caveat)
     if where := found.where:
         worst = where.comparison.worst[:3] if where.comparison else []
         values = [f"at {each.index}, got {each.actual}, and {found.reference} gives {each.expected}" for each in worst]

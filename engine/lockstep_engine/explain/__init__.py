@@ -16,8 +16,8 @@ from lockstep_schemas.inquiry import Step
 
 _PHASES: dict[Phase, tuple[Callable[[Lab], None], float, str]] = {
     "confirming": (confirm.confirm, 1.0, "repeating the failure"),
+    "measuring": (who.measure, 0.3, "comparing with cpu-f64"),
     "locating": (where.locate, 0.5, "looking for the first wrong op"),
-    "measuring": (who.measure, 0.6, "comparing with cpu-f64"),
     "reducing": (reduce.reduce, 0.8, "reducing"),
     "verifying": (reproducer.offer, math.inf, "running the reduced case"),
     "blaming": (blame.blame, 1.0, "looking for the pass"),

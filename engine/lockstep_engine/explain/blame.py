@@ -12,7 +12,6 @@ from lockstep_engine.dump import changes_in
 from lockstep_engine.explain.lab import Lab
 from lockstep_engine.explain.reproducer import shown
 from lockstep_engine.explain.sameness import without_passes
-from lockstep_engine.refusal import counted
 from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.case import Case
 from lockstep_schemas.checks import CHANGES
@@ -24,34 +23,49 @@ _METADATA = re.compile(r', metadata=\{(?:"(?:[^"\\]|\\.)*"|[^"}])*\}')
 
 
 def blame(lab: Lab) -> None:
-    wanted = lab.job.case.compile
+    """The reduced case is quick to search, but only what cures the original is an answer."""
+    wanted, state = lab.job.case.compile, lab.state
     has_passes = lab.job.kind not in REFERENCES and wanted.passes != "none" and not wanted.only
-    if not has_passes or (lab.is_mismatch and lab.findings.reference is None):
+    is_compiled = "allow-list" not in lab.failure.message
+    if not (has_passes and is_compiled) or (lab.is_mismatch and lab.findings.reference is None):
         return None
-    kept = lab.state.best or lab.state.subject
-    case, output = (lab.piece(kept).case, None) if kept else (lab.original(), lab.state.output)
+    original, reduced = lab.original(), state.best and lab.piece(state.best).case
+    is_rounding = lab.findings.where is not None and lab.findings.where.kind == "accumulated"
+    most = 1 if is_rounding else _MOST_PASSES
+    if reduced and (skip := _search(lab, "reduced", reduced, None, most)):
+        if lab.once(f"original without {skip}", partial(without_passes, lab, original, skip, state.output)) == "cured":
+            return _cured(lab, reduced, skip)
+        lab.note(f"without {' and '.join(skip)}, the reduced case is cured, but the original is not")
+    elif reduced:
+        lab.report(blame=Blame(passes=[], message=f"{_none_of(most)} cures the reduced case"))
+        most = 1  # The original has many more passes that change it, and little hope.
+    if skip := _search(lab, "original", original, state.output, most):
+        return _cured(lab, original, skip)
+    also = f", and {lab.findings.blame.message}" if lab.findings.blame and not is_rounding else ""
+    return lab.report(blame=Blame(passes=[], message=f"{_none_of(most)} cures it when left out{also}"))
+
+
+def _none_of(most: int) -> str:
+    return "no single pass" if most == 1 else f"no set of up to {most} passes"
+
+
+def _search(lab: Lab, title: str, case: Case, output: int | None, most: int) -> list[str] | None:
     level: list[list[str]] = [[]]
     tried: set[frozenset[str]] = set()
-    for _ in range(_MOST_PASSES):
+    for _ in range(most):
         uncured = []
         for skipped in level:
-            for name in lab.once(f"changers without {skipped}", partial(_changers, lab, case, skipped)):
+            for name in lab.once(f"changers of {title} without {skipped}", partial(_changers, lab, case, skipped)):
                 if frozenset(skip := [*skipped, name]) in tried:
                     continue
                 tried.add(frozenset(skip))
-                lab.report(progress=f"without {', '.join(skip)}")
-                effect = lab.once(f"without {skip}", partial(without_passes, lab, case, skip, output))
+                lab.report(progress=f"the {title} case without {', '.join(skip)}")
+                effect = lab.once(f"{title} without {skip}", partial(without_passes, lab, case, skip, output))
                 if effect == "cured":
-                    return _cured(lab, case, skip)
+                    return skip
                 uncured += [skip] if effect == "same" else []
         level = uncured
-    message = (
-        f"no set of up to {_MOST_PASSES} passes cures it ({counted(len(tried), 'set')} tried), so look at the "
-        "emitted code, the kernels, or a pass that the compiler cannot do without"
-    )
-    return lab.report(
-        blame=Blame(passes=[], message=message if tried else "the backend showed no pass that changes it")
-    )
+    return None
 
 
 def _changes(lab: Lab, case: Case, skip: Sequence[str]) -> list[PassChange]:
@@ -76,7 +90,3 @@ def _cured(lab: Lab, case: Case, skip: list[str]) -> None:
             PassChange(name=name, before=shown(each.before), after=each.after and shown(each.after)) for each in runs
         ]
         lab.report(blame=(found := found.model_copy(update={"changes": [*found.changes, *cut]})))
-    if lab.state.subject:
-        is_cured = without_passes(lab, lab.original(), skip, lab.state.output) == "cured"
-        where = "from the reduced case and the original" if is_cured else "from the reduced case, but not the original"
-        lab.report(blame=found.model_copy(update={"message": f"{found.message} {where}"}))

@@ -92,7 +92,10 @@ def _confirm_mismatch(lab: Lab, program: Program, ours: list[Array]) -> bool:
         lab.note(f"no reference gives the expected values either, so this explains the difference from {other}")
         lab.report(reference=other)
     else:
-        message = f"{lab.job.backend} agrees with {', '.join(ran)}: look at the expected values and their tolerance"
+        message = (
+            f"no reference gives the expected values ({rule}) either, and by the default tolerance {lab.job.backend} "
+            f"agrees with {', '.join(ran)}: look at the expected values and their tolerance"
+        )
         lab.report(where=Where(kind="expected", message=message))
     return True
 

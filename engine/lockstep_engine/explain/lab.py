@@ -155,7 +155,7 @@ class Lab:
     def step(self, probe: Probe | None) -> tuple[Step, list[bytes]]:
         state = self.state.model_dump_json()
         named = {*re.findall(r"[0-9a-f]{64}", state)} if probe else {*self.state.files.values()}
-        if probe and self.findings.phase in ("confirming", "locating", "measuring"):
+        if probe and self.findings.phase in ("confirming", "measuring"):
             named.update(each.digest for outputs in self.inquiry.others.values() for each in outputs)
         keeps = sorted(named & self.blobs.keys())
         step = Step(findings=self.findings, state=state, probe=probe, files=self.state.files, keeps=keeps)

@@ -19,6 +19,8 @@ Candidates = Iterator[tuple[str, Callable[[], Piece | None]]]
 """Each has a name under which it is tried once a round, and is made only then."""
 
 _GAINED = "gained"
+_KEEP_MAGNITUDES = tuple(f"stablehlo.{op}" for op in ("abs", "negate", "reshape", "reverse", "transpose"))
+"""To go round any other op could lead to values that the spec leaves open."""
 _WITH_BODIES = ("stablehlo.while", "stablehlo.if", "stablehlo.case")
 
 
@@ -60,15 +62,18 @@ def _candidates(lab: Lab, best: Piece) -> Candidates:
     if middle := len(graph.results) // 2:
         for half in (graph.results[:middle], graph.results[middle:]):
             yield f"only {half} of {len(graph.ops)}", partial(best.observing, half)
+    for index, op in enumerate(graph.ops):
+        if op.name in _WITH_BODIES:
+            for region in range(op.name == "stablehlo.while", len(op.regions)):
+                yield f"region {region} of {index} of {len(graph.ops)}", partial(_opened, best, index, region)
     # Counted from the end, so that the runs which are still to be tried keep their names when one has gone.
     for length in (2**power for power in reversed(range(max(1, len(graph.ops) - 1).bit_length()))):
         for after in reversed(range(0, len(graph.ops), length)):
             gone = range(max(0, len(graph.ops) - after - length), len(graph.ops) - after)
             yield f"without {length} before the last {after}", partial(_without, lab, best, gone)
     for index, op in enumerate(graph.ops):
-        if op.name in _WITH_BODIES:
-            for region in range(op.name == "stablehlo.while", len(op.regions)):
-                yield f"region {region} of {index} of {len(graph.ops)}", partial(_opened, best, index, region)
+        if op.name in _KEEP_MAGNITUDES:
+            yield f"past {index} of {len(graph.ops)}", partial(_bypassed, best, index)
     yield from halving.candidates(best)
     yield "no attributes", partial(_bare, best)
 
@@ -98,6 +103,18 @@ def _opened(piece: Piece, index: int, region: int) -> Piece:
     op = graph.ops[index]
     block = op.regions[region].blocks[0]
     splice(block, list(op.operands)[: len(block.arguments)], op)
+    whole = Piece.of(graph.module, piece.inputs)
+    return whole.observing(whole.graph.results)
+
+
+def _bypassed(piece: Piece, index: int) -> Piece | None:
+    """Its users get the nearest earlier value of the same type."""
+    graph = Graph(piece)
+    result, op = graph.ops[index].result, graph.ops[index]
+    while op.operands[0].type != result.type:
+        if (op := mlir.producer(op.operands[0])) is None or op.name not in _KEEP_MAGNITUDES:
+            return None
+    result.replace_all_uses_with(op.operands[0])
     whole = Piece.of(graph.module, piece.inputs)
     return whole.observing(whole.graph.results)
 

@@ -23,10 +23,12 @@ def signature(outcome: Outcome) -> tuple[object, ...]:
     return outcome.verdict, outcome.stage, outcome.signal, *words[:_WORDS_COMPARED]
 
 
-def held_to(lab: Lab, actual: Array, expected: Array, subject: str = "") -> Comparison:
-    """It has failed if it departs as far as the result did."""
+def held_to(lab: Lab, actual: Array, expected: Array, subject: str = "", *, floored: bool = True) -> Comparison:
+    """It has failed if it departs as far as the result did. Unless `floored`, each element is held to its own size."""
     state = lab.state
-    rules = [*filter(None, [state.rule]), *([default_rule(expected, state.f32_bound)] if state.is_gross else [])]
+    default = default_rule(expected, state.f32_bound)
+    default = default if floored else default.model_copy(update={"rel_floor": None})
+    rules = [*filter(None, [state.rule]), *([default] if state.is_gross else [])]
     found = [compare(actual, expected, rule, subject=subject, any_nan=True) for rule in rules]
     return min(found, key=lambda each: each.differing)
 
@@ -35,11 +37,14 @@ def departs(lab: Lab, actual: Array, expected: Array) -> bool:
     return not held_to(lab, actual, expected).passed
 
 
-def departing(lab: Lab, ours: Sequence[Array] | None, theirs: Sequence[Array] | None) -> list[int]:
+def departing(
+    lab: Lab, ours: Sequence[Array] | None, theirs: Sequence[Array] | None, *, floored: bool = True
+) -> list[int]:
     """The indices of the outputs that do. There are none if either side did not run."""
     if ours is None or theirs is None:
         return []
-    return [index for index, pair in enumerate(zip(ours, theirs, strict=True)) if departs(lab, *pair)]
+    pairs = enumerate(zip(ours, theirs, strict=True))
+    return [index for index, (got, wanted) in pairs if not held_to(lab, got, wanted, floored=floored).passed]
 
 
 def fails(lab: Lab, piece: Piece) -> bool:

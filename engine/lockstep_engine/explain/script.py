@@ -11,7 +11,7 @@ from lockstep_schemas.backend import REFERENCES
 from lockstep_schemas.dtypes import Array, TensorType
 from lockstep_schemas.result import Outcome
 
-_RUNS = '''"""Compiles and runs one StableHLO module. It exits with 0 if the backend gets it right."""
+_RUNS = '''"""Compiles and runs one StableHLO module. It exits with 0 if that gives what is expected."""
 
 import base64
 import os
@@ -63,7 +63,8 @@ sys.exit(bool(wrong))
 
 def script(lab: Lab, module: str, inputs: list[Array], expected: list[Array] | None, again: Outcome) -> str | None:
     wanted = lab.compile()
-    if lab.job.kind in REFERENCES or wanted.passes == "none" or re.search(r'layout_mode = "(?!default)', module):
+    is_our_own = lab.job.kind in REFERENCES or "allow-list" in again.message
+    if is_our_own or wanted.passes == "none" or re.search(r'layout_mode = "(?!default)', module):
         lab.note("there is no script, as JAX alone would not run it in the same way")
         return None
     is_plain = module.isascii() and '"""' not in module

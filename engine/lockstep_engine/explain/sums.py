@@ -21,19 +21,23 @@ def rounded_terms(lab: Lab, alone: Piece) -> int | None:
     graph = alone.graph
     op, elements = graph.ops[-1], {graph.type(ref).element for ref in graph.results}
     adds = all(each.name in ("stablehlo.add", "stablehlo.return") for each in mlir.children(op))
-    if op.name.partition(".")[2] not in _SUMS or not adds or [each.kind for each in elements] != ["float"]:
+    if (
+        op.name.partition(".")[2] not in _SUMS
+        or not adds
+        or [each.kind for each in elements] not in (["float"], ["complex"])
+    ):
         return None
     terms, epsilon = effort.terms(op), float(ml_dtypes.finfo(elements.pop().dtype).eps)
     ours, theirs = lab.on_backend(alone.case).outputs, lab.on_reference(alone.case)
-    magnitudes = lab.on_reference(_on(alone, [np.abs(each) for each in alone.inputs]).case)
+    magnitudes = lab.on_reference(_on(alone, [np.abs(each).astype(each.dtype) for each in alone.inputs]).case)
     if terms < _LEAST_TERMS or not (ours and theirs and magnitudes):
         return None
-    got, wanted, total = (each[0].astype(np.float64) for each in (ours, theirs, magnitudes))
+    got, wanted, total = (each[0].astype(complex) for each in (ours, theirs, magnitudes))
     with np.errstate(all="ignore"):
         if not (
             (got == wanted)
             | np.isnan(wanted + got) & np.isnan(wanted)
-            | (np.abs(got - wanted) <= terms * epsilon * total)
+            | (np.abs(got - wanted) <= terms * epsilon * total.real)
         ).all():
             return None
     # A sum of n signs stays near the root of n, and a float holds integers up to 1 / epsilon.
@@ -47,7 +51,8 @@ def _on(piece: Piece, floats: list[Array]) -> Piece:
     """Indices stay as they are."""
     pairs = zip(floats, piece.inputs, strict=True)
     return replace(
-        piece, inputs=[np.asarray(new) if TensorType.of(old).element.kind == "float" else old for new, old in pairs]
+        piece,
+        inputs=[np.asarray(new) if TensorType.of(old).element.part.kind == "float" else old for new, old in pairs],
     )
 
 

@@ -8,14 +8,17 @@ from lockstep_engine.explain import loops, sums
 from lockstep_engine.explain.lab import Lab
 from lockstep_engine.explain.pieces import Graph, Piece, Ref
 from lockstep_engine.explain.sameness import departing, departs, held_to
+from lockstep_engine.plain import Plain
 from lockstep_engine.refusal import counted
+from lockstep_engine.stepwise import with_barriers
+from lockstep_engine.xla import Devices
 from lockstep_schemas.dtypes import Array
 from lockstep_schemas.explanation import Where
 
 _WINDOW_BYTES = 2**25
 """Of the values that one probe returns."""
-_MOST_MAGNIFIED = 3
-"""Ops over which one op's error may grow and still be that op's."""
+_NEIGHBOURS = (2, 8)
+_BLAME = "so a fusion or a rewrite is to blame"
 
 Values = dict[Ref, Array]
 
@@ -29,13 +32,33 @@ class _Seen:
     ours: Values
     theirs: Values
 
-    def wrong(self, ops: Sequence[int], ours: Sequence[Array] | None, theirs: Sequence[Array] | None) -> set[int]:
+    def wrong(
+        self, ops: Sequence[int], ours: Sequence[Array] | None, theirs: Sequence[Array] | None, *, floored: bool = True
+    ) -> set[int]:
         refs = self.subject.graph.results_of(ops)
-        return {refs[index][0] for index in departing(self.lab, ours, theirs)}
+        return {refs[index][0] for index in departing(self.lab, ours, theirs, floored=floored)}
 
-    def wrong_alone(self, ops: Sequence[int], operands: Values) -> set[int]:
+    def wrong_alone(self, ops: Sequence[int], operands: Values, *, floored: bool = True) -> set[int]:
         case = self.subject.apart(ops, operands).case
-        return self.wrong(ops, self.lab.on_backend(case).outputs, self.lab.on_reference(case))
+        return self.wrong(ops, self.lab.on_backend(case).outputs, self.lab.on_reference(case), floored=floored)
+
+    def matters(self, op: int) -> bool:
+        """Whether the reference's output departs too, once it is given the backend's value of this op."""
+        graph, given = self.subject.graph, self.subject.graph.results_of([op])
+        if set(given) & set(graph.results):
+            return True
+        misled = self.subject.part(range(len(graph.ops)), graph.results, {ref: self.ours[ref] for ref in given})
+        return bool(departing(self.lab, self.lab.on_reference(misled.case), self.lab.on_reference(self.subject.case)))
+
+    def surroundings(self, op: int) -> Iterator[Piece]:
+        """Ever more of what comes before an op, so that reducing starts from this fault and not from another."""
+        graph, kept = self.subject.graph, {op}
+        for depth in range(1, _NEIGHBOURS[-1] + 1):
+            kept = graph.closed(kept | {ref[0] for each in kept for ref in graph.operands[each]})
+            given = [ref for ref in graph.cuttable(kept) if ref[0] not in kept]
+            if depth in _NEIGHBOURS and self.theirs.keys() >= set(given):
+                yield self.subject.part(kept, graph.results_of([op]), {ref: self.theirs[ref] for ref in given})
+        yield self.subject.observing(graph.results_of([op]))
 
     def unfaithful(self, ops: Sequence[int]) -> set[int]:
         """Those whose values are not what their own operands should give."""
@@ -64,7 +87,7 @@ def locate(lab: Lab) -> None:
         if lab.once(f"window {number}", partial(_settled_by, lab, subject, ops)):
             return
     if lab.findings.where is None:
-        message = "the fault vanishes when the values in between are observed, so a fusion or a rewrite is to blame"
+        message = f"the fault vanishes when the values in between are observed, {_BLAME}"
         lab.report(where=Where(kind="rewritten", message=message))
 
 
@@ -96,65 +119,80 @@ def _settled_by(lab: Lab, subject: Piece, ops: list[int]) -> bool:
         return False
 
     alone, unfaithful = seen.wrong_alone(departed, seen.theirs), seen.unfaithful(departed)
-    culprit = min(alone | unfaithful, default=None)
-    if culprit is None:
-        found, culprit = _magnified(seen, departed[0]), departed[0]
-    elif culprit in alone:
+    suspects = sorted(departed, key=lambda op: op not in alone | unfaithful)
+    if (culprit := next(filter(seen.matters, suspects), None)) is None:
+        return False
+    if culprit in alone:
         found = _alone(seen, culprit, seen.theirs, "the reference's own inputs")
+    elif culprit not in unfaithful:
+        found = _magnified(seen, culprit)
     elif seen.wrong_alone([culprit], seen.ours):
         found = _alone(seen, culprit, seen.ours, "the inputs that it gets here")
     else:
-        found = seen.where(
-            culprit, "rewritten", "is right alone and wrong beside its neighbours, so a fusion or a rewrite is to blame"
-        )
+        found = seen.where(culprit, "rewritten", f"agrees alone, and {_is_wrong(lab)} beside its neighbours, {_BLAME}")
     if found.kind != "accumulated" or lab.findings.where is None:
-        if culprit != departed[0]:
-            lab.note(f"{graph.place(departed[0])} departs earlier, but only by rounding that has added up")
-        lab.state.leads.append(lab.keep(subject.observing(graph.results_of([culprit]))))
+        if culprit != (first := departed[0]):
+            why = "only by rounding that has added up" if seen.matters(first) else "that does not decide the output"
+            lab.note(f"{graph.place(first)} departs earlier, but {why}")
+        lab.state.leads += map(lab.keep, seen.surroundings(culprit))
         lab.report(where=found)
     return found.kind != "accumulated"
+
+
+def _is_wrong(lab: Lab) -> str:
+    return f"departs from {lab.findings.reference}" if lab.findings.caveat else "is wrong"
+
+
+def _is_cured_by_barriers(lab: Lab, piece: Piece) -> bool:
+    """Whether the backend agrees once it can neither fuse nor rewrite."""
+    graph = piece.graph
+    apart = Piece.of(with_barriers(Plain(graph.module, graph.entry, Devices())), piece.inputs)
+    ours, theirs = lab.on_backend(apart.case).outputs, lab.on_reference(piece.case)
+    return bool(ours and theirs) and not departing(lab, ours, theirs)
 
 
 def _alone(seen: _Seen, op: int, operands: Values, whose: str) -> Where:
     lab, piece = seen.lab, seen.subject.apart([op], operands)
     if loop := loops.first_difference(lab, piece):
         after = f"departs in iteration {loop.iteration:,} of {loop.iterations:,}"
-        if loop.body is None:
-            message = f"{after}, which is right when it starts from the reference's state: rounding has added up"
-            found = seen.where(op, "accumulated", message, loop.iteration)
+        if _is_cured_by_barriers(lab, piece):
+            kind, why = "rewritten", f"but not if its ops are kept apart, {_BLAME}"
+        elif loop.body is None:
+            kind, why = "accumulated", "which agrees when it starts from the reference's state: rounding has added up"
         else:
-            found = seen.where(op, "isolated", f"{after}, even from the reference's own state", loop.iteration)
+            kind, why = "isolated", "even from the reference's own state"
+        found = seen.where(op, kind, f"{after}, {why}", loop.iteration)
     elif terms := sums.rounded_terms(lab, piece):
-        message = (
-            f"adds {terms:,} terms, and is off by no more than their rounding can add up to; it sums exact ones right"
-        )
+        message = f"adds {terms:,} terms, and departs by no more than their rounding can add up to"
         found = seen.where(op, "accumulated", message)
     else:
-        found = seen.where(op, "isolated", f"is wrong in isolation, on {whose}")
+        found = seen.where(op, "isolated", f"{_is_wrong(lab)} in isolation, on {whose}")
     lab.state.leads += map(lab.keep, [loop.body, piece] if loop and loop.body else [piece])
     return found
 
 
 def _magnified(seen: _Seen, op: int) -> Where:
     """For an op that is right on what it is given. The small differences in that are followed back."""
-    graph, trail, pending = seen.subject.graph, set[int](), [op]
+    lab, graph, trail, pending = seen.lab, seen.subject.graph, set[int](), [op]
     while pending:
         earlier = {ref[0] for ref in graph.operands[pending.pop()] if seen.differs(ref)} - trail
         trail |= earlier
         pending += earlier
-    origins = [each for each in trail if not any(map(seen.differs, graph.operands[each]))]
-    if (
-        len(origins) == 1
-        and len(trail) <= _MOST_MAGNIFIED
-        and seen.theirs.keys() >= {*graph.cuttable(graph.closed(origins))}
-    ):
-        alone = seen.lab.on_backend(seen.subject.apart(origins, seen.theirs).case).outputs
-        exact = [seen.theirs[ref] for ref in graph.results_of(origins)]
-        if alone and all(a.tobytes() == b.tobytes() for a, b in zip(alone, exact, strict=True)):
-            message = (
-                f"magnifies a small error of {graph.place(origins[0])}. That is exact alone and not beside its "
-                "neighbours, so a fusion or a rewrite is to blame"
-            )
-            return seen.where(op, "rewritten", message)
-    since = f" over {counted(len(trail), 'op')}, from {graph.place(min(trail))}" if trail else ""
-    return seen.where(op, "accumulated", f"is the first to depart, and is right alone: rounding has added up{since}")
+    if _is_cured_by_barriers(lab, seen.subject.observing(graph.results_of([op]))):
+        what = f"magnifies a small difference in {graph.place(min(trail))}" if trail else "departs"
+        return seen.where(op, "rewritten", f"{what}, but not if the ops are kept apart, {_BLAME}")
+    if not trail:
+        message = (
+            f"is right in its own type. {lab.findings.reference} keeps digits or range that its operands have lost"
+        )
+        return seen.where(op, "accumulated", message)
+    origins = [each for each in sorted(trail) if seen.theirs.keys() >= {*graph.cuttable(graph.closed([each]))}]
+    # A small element that is wholly wrong is within the bounds of a tensor of larger ones.
+    if origins and (hidden := seen.wrong_alone(origins, seen.theirs, floored=False)):
+        return _alone(
+            seen, min(hidden), seen.theirs, f"the reference's own inputs, and {graph.place(op)} magnifies that"
+        )
+    since = f"{counted(len(trail), 'op')}, from {graph.place(min(trail))}"
+    return seen.where(
+        op, "accumulated", f"is the first to depart, and is right alone: rounding has added up over {since}"
+    )

@@ -1,7 +1,8 @@
 """Who is right: each backend's failing output, held to that of the program in f64."""
 
+from lockstep_engine.compare import compare
 from lockstep_engine.explain.lab import Lab
-from lockstep_engine.explain.sameness import held_to
+from lockstep_engine.tolerance import default_rule
 from lockstep_schemas.backend import WIDENED
 
 
@@ -21,5 +22,15 @@ def measure(lab: Lab) -> None:
     outputs.pop(WIDENED, None)
     if lab.state.expected:
         outputs["the expected values"] = lab.array(lab.state.expected)
-    found = {name: held_to(lab, each, wide.outputs[index], f"output {index}") for name, each in outputs.items()}
+    truth = wide.outputs[index]
+    rule = lab.state.rule or default_rule(truth, lab.state.f32_bound)
+    found = {
+        name: compare(each, truth, rule, subject=f"output {index}", any_nan=True) for name, each in outputs.items()
+    }
     lab.report(against_f64=found)
+    ours, theirs = found.get(lab.job.backend), found.get(lab.findings.reference or "")
+    if ours and theirs and ours.passed and not theirs.passed:
+        lab.report(
+            caveat=f"{lab.job.backend} is within bounds of the program in f64, and {lab.findings.reference} is not: "
+            "the backend may be the one that is right"
+        )
