@@ -6,14 +6,21 @@ PYTHON ?= $(shell for python in python3.12 python3.13 python3.14 python3.11 pyth
 BIN := .venv/bin
 BACKENDS := cpu $(if $(filter x86_64,$(shell uname -m)),cpu-sse4)
 
-.PHONY: run test lint compilers constraints schema
+# The tests start hundreds of processes, and each would compile Lockstep anew where bytecode is not written.
+PYTEST := $(BIN)/python -m compileall -q */lockstep*/ && $(BIN)/pytest --numprocesses 3 --dist loadfile
+
+.PHONY: run test test-long lint compilers constraints schema
 
 # One example fails on purpose, so exit status 1 is expected here. 2, a run that could not be made, is not.
 run: .venv/installed
 	LOCKSTEP_HOME=.venv/lockstep LOCKSTEP_SERVER= $(BIN)/lockstep run examples $(BACKENDS:%=--backend %) || [ $$? = 1 ]
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+# Those that kill, freeze and wait, and those that take a whole page of the manual or the whole suite through.
+test-long: .venv/installed-dev
+	$(PYTEST) -m long
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

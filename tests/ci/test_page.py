@@ -17,6 +17,8 @@ from tests.samples import EXAMPLES
 from tests.services import eventually, free_port, process
 from tests.stack import LOCKSTEP, environment, is_ready
 
+pytestmark = pytest.mark.long
+
 
 class Reader:
     def __init__(self, folder):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import pytest
 from markdown_it import MarkdownIt
 
 from tests.buried import buried
@@ -25,6 +26,7 @@ def test_a_file_becomes_a_report_and_a_small_case_that_still_fails(tmp_path):
     assert lockstep("run", tmp_path / "out/reduced.case.yaml", home=home).returncode == 1
 
 
+@pytest.mark.long
 def test_an_abort_of_an_older_jax_is_reduced_to_a_module_that_still_aborts(tmp_path, old_jax):
     arguments = ("--backend", f"old={old_jax}", "--output", tmp_path, "--json")
     done = lockstep("explain", file_of(tmp_path, buried("window", 8)), *arguments, home=tmp_path / "home")
@@ -34,6 +36,7 @@ def test_an_abort_of_an_older_jax_is_reduced_to_a_module_that_still_aborts(tmp_p
     assert subprocess.run([old_jax / "bin/python", tmp_path / "reproduce.py"], capture_output=True).returncode == -6
 
 
+@pytest.mark.long
 def test_a_fleet_explains_a_stored_result_with_its_reference_on_another_worker(postgres, redis, tmp_path):
     with (
         stack(postgres.new_database(), redis.url) as service,

@@ -9,7 +9,7 @@ from tests.stack import lockstep
 
 @pytest.mark.skipif(not BUILT_INS["cpu-avx2"].present(), reason="needs an x86 processor with AVX2")
 def test_it_finds_flushed_subnormals_another_tanh_and_an_older_log1p(tmp_path, old_jax):
-    chosen = [f"-k={each}" for each in ("habit/", "tanh/f32", "log_plus_one/f64", "add/s32", "exp2/f32")]
+    chosen = [f"-k{each}" for each in ("habit/", "tanh/f32", "log_plus_one/f64", "add/s32", "exp2/f32")]
     backends = ["-b", "cpu", "-b", "cpu-sse4", "-b", f"old={old_jax}"]
     done = lockstep("run", "--builtin=quick", *chosen, *backends, home=tmp_path)
     assert done.returncode == 1, done.stderr
@@ -27,7 +27,7 @@ def test_it_finds_flushed_subnormals_another_tanh_and_an_older_log1p(tmp_path, o
     assert {each["case"]: each["backends"]["cpu"] for each in found["observations"]}[
         "add/s32/overflow"
     ] == "wraps around"
-    assert re.search(rf"old +{log1p['old']} ", lockstep("accuracy", run, "-k=log_plus", home=tmp_path).stdout)
+    assert re.search(rf"old +{log1p['old']} ", lockstep("accuracy", run, "-klog_plus", home=tmp_path).stdout)
 
 
 @pytest.mark.parametrize("arguments", [[], ["examples", "--builtin=quick"]])

@@ -1,5 +1,4 @@
 import hashlib
-import os
 import re
 from fnmatch import fnmatchcase
 
@@ -107,12 +106,9 @@ def test_ties_and_what_lies_beside_them_are_rounded_right(op, type_, point, valu
     assert correctly_rounded(FUNCTIONS[op], [np.array([each], float) for each in point], element_type(type_)) == value
 
 
-def test_every_disagreement_with_the_interpreter_is_a_known_fault_of_its(judge_case):
-    """`WHOLE_SUITE=1` checks all of it."""
-    verdicts = {
-        case.name: judge_case(case, "interpreter")
-        for case in lockstep.builtin_cases("full" if os.environ.get("WHOLE_SUITE") else "quick")
-    }
+@pytest.mark.parametrize("size", ["quick", pytest.param("full", marks=pytest.mark.long)])
+def test_every_disagreement_with_the_interpreter_is_a_known_fault_of_its(judge_case, size):
+    verdicts = {case.name: judge_case(case, "interpreter") for case in lockstep.builtin_cases(size)}
     known = [pattern for patterns in THE_INTERPRETERS_FAULTS.values() for pattern in patterns]
     unexplained = {
         name: outcome.message

@@ -22,6 +22,8 @@ from tests.samples import passing, spinning
 from tests.services import eventually, free_port
 from tests.stack import LOCKSTEP, environment, is_ready, lockstep, serving, stack
 
+pytestmark = pytest.mark.long
+
 PATIENCE = 90
 
 
