@@ -26,8 +26,7 @@ def profile(inputs: Sequence[Array], actual: Array, expected: Array, rule: Rule)
         errors = errors_of(got, wanted, type_.element, rule, any_nan=True)
         a, e, x = (each.astype(float) for each in (got, wanted, operands[0].real))
     is_other_zero = (a == 0) & (e == 0) & (np.signbit(a) != np.signbit(e))
-    # Where a zero is expected bit for bit, no distance from it is a rounding error.
-    is_special = ~errors.measured | ((e == 0) & rule.bitwise)
+    is_special = ~errors.measured | rule.bitwise  # Where the very bits are expected, no distance is a rounding error.
     wrong = np.flatnonzero(is_other_zero | (is_special & ~errors.within))
 
     def point(at: int) -> Point:

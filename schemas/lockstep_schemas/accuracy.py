@@ -28,6 +28,8 @@ class Measured(Reported):
     subnormals: int = 0
     """The points that have a subnormal operand or result."""
     wrong_subnormals: int = 0
+    unmeasured: dict[str, Verdict] = {}
+    """`special` or `subnormal`, if that case did not run."""
 
 
 class AccuracyRow(Reported):
@@ -86,7 +88,7 @@ def accuracy_of(backends: list[str], entries: Iterable[Entry]) -> Accuracy:
         measured, by_bits = {}, defaultdict(list)
         for entry in (by_backend[name] for name in backends if name in by_backend):
             aspects = (swept.get(f"{case}/{each}", {}).get(entry.backend) for each in (SPECIAL, SUBNORMAL))
-            measured[entry.backend] = _measured(entry, *(each.profile if each else None for each in aspects))
+            measured[entry.backend] = _measured(entry, *aspects)
             by_bits[entry.outputs_digest].append(entry.backend)
         groups = [names for digest, names in by_bits.items() if digest]
         rows.append(AccuracyRow(function=function or case, type=type_, backends=measured, groups=groups))
@@ -94,7 +96,8 @@ def accuracy_of(backends: list[str], entries: Iterable[Entry]) -> Accuracy:
     return Accuracy(backends=backends, rows=rows, observations=observations)
 
 
-def _measured(sweep: Entry, special: Profile | None, subnormal: Profile | None) -> Measured:
+def _measured(sweep: Entry, *aspects: Entry | None) -> Measured:
+    special, subnormal = (each.profile if each else None for each in aspects)
     profiles = list(filter(None, [special, sweep.profile]))
     return Measured(
         result=sweep.result,
@@ -104,4 +107,5 @@ def _measured(sweep: Entry, special: Profile | None, subnormal: Profile | None) 
         wrong_count=sum(each.wrong_count for each in profiles),
         subnormals=subnormal.points if subnormal else 0,
         wrong_subnormals=subnormal.out_of_bounds if subnormal else 0,
+        unmeasured={each.case.rpartition("/")[2]: each.verdict for each in aspects if each and not each.profile},
     )

@@ -121,7 +121,7 @@ class Profile(Reported):
     worst: Point | None
     """That of `max_ulp`, unless all are exact."""
     wrong: list[Point]
-    """The first few that are wrong in an infinity, a NaN or the sign of a zero."""
+    """The first few that are wrong in an infinity, a NaN or the sign of a zero, or by a bitwise rule."""
     wrong_count: int
     curve: list[Stretch]
     """In rising order. Each has as many points as the next."""

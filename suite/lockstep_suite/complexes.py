@@ -47,6 +47,8 @@ _SPECIAL = [0, complex(np.inf, 1), complex(1, np.inf), complex(np.nan, 1)]
 
 def _function(op: str, element: ElementType) -> Iterator[Case]:
     operands = [_points(element, at) for at in range(1 if op in _UNARY else 2)]
+    if op in ("maximum", "minimum"):  # So that the imaginary parts decide some.
+        operands[1].real[::2] = operands[0].real[::2]
     with mpmath.workprec(128):
         values = [
             complex((_UNARY | _BINARY)[op](*map(mpmath.mpc, each)))

@@ -25,7 +25,7 @@ _COLLECTIVES = {
     "reduce_scatter": f"scatter_dimension = 0 : i64, {_ALONE}",
 }
 _SWAPPING = """%zero = stablehlo.constant dense<0> : tensor<i32>
-  %n{n}, %r{n}, %other{n} = stablehlo.while(%i = %zero, %x = %a0, %y = %a1) : tensor<i32>, {t}, {t}
+  %r{limit}, %r{n}, %other{n} = stablehlo.while(%i = %zero, %x = %a0, %y = %a1) : tensor<i32>, {t}, {t}
   cond {{
     %more = stablehlo.compare LT, %i, %a{limit} : (tensor<i32>, tensor<i32>) -> tensor<i1>
     stablehlo.return %more : tensor<i1>
@@ -47,16 +47,16 @@ def _passing(op: str, element: ElementType) -> Iterator[Case]:
     more: list[object] = []
     if op == "while":  # Three times, and never.
         body = "\n  ".join(_SWAPPING.format(n=n, t=t, limit=2 + n).replace("%zero", f"%zero{n}") for n in (0, 1))
-        more, results = [np.int32(3), np.int32(0)], [b, a]
+        more, results = [np.int32(3), np.int32(0)], [b, a, np.array(3, np.int32), np.array(0, np.int32)]
     elif op == "if":
         more, results = [np.True_, np.False_], [a, b]
         body = "\n  ".join(
             f'%r{n} = "stablehlo.if"(%a{2 + n}) ({branches(0, 1)}) : (tensor<i1>) -> {t}' for n in (0, 1)
         )
     elif op == "case":  # An index that is out of range takes the last branch.
-        more, results = [np.int32(each) for each in (0, 1, -1, 3)], [a, a, b, b]
+        more, results = [c := a[::-1], *(np.int32(each) for each in (0, 1, 2, -1, 3))], [a, b, c, c, c]
         line = '%r{n} = "stablehlo.case"(%a{at}) ({branches}) : (tensor<i32>) -> {t}'
-        body = "\n  ".join(line.format(n=n, at=2 + n, branches=branches(0, 0, 1), t=t) for n in range(4))
+        body = "\n  ".join(line.format(n=n, at=3 + n, branches=branches(0, 1, 2), t=t) for n in range(5))
     elif op == "composite":
         body, results = (
             f'%r0 = stablehlo.composite "suite.second" %a0, %a1 {{decomposition = @second}} : ({t}, {t}) -> {t}',
@@ -88,17 +88,17 @@ def _source(op: str, element: ElementType) -> Iterator[Case]:
     elif op.endswith("_id"):
         result, made = cast(0, element), f"stablehlo.{op} : tensor<ui32>"
     else:
-        result = cast(np.indices((3, size))[1], element)
+        result = cast(np.indices((3, size, 2))[1], element)
         made = f"stablehlo.iota dim = 1 : {type_of(result)}"
         if op == "dynamic_iota":
-            made = f"stablehlo.dynamic_iota %shape, dim = 1 : (tensor<2xi64>) -> {type_of(result)}"
-    shape = f"%shape = stablehlo.constant dense<[3, {size}]> : tensor<2xi64>\n  " * (op == "dynamic_iota")
+            made = f"stablehlo.dynamic_iota %shape, dim = 1 : (tensor<3xi64>) -> {type_of(result)}"
+    shape = f"%shape = stablehlo.constant dense<[3, {size}, 2]> : tensor<3xi64>\n  " * (op == "dynamic_iota")
     body = f"{shape}%made = {made}\n  %r0 = stablehlo.select %a0, %made, %a1 : tensor<i1>, {type_of(result)}"
     yield written(f"{op}/{element.name}", body, [np.array(True), np.ones_like(result)], [result])
 
 
 def _dimension_size(op: str, of: Values) -> Iterator[Call]:
-    for x in (of(2, 7), of(2, 0)):
+    for x in (of(2, 7, 3), of(2, 0)):
         yield Call(op, [x], [np.array(x.shape[1], np.int32)], "dimension = 1 : i64")
 
 

@@ -12,15 +12,17 @@ from lockstep_schemas.dtypes import Array, ElementType, element_type
 from lockstep_suite.modules import BITWISE, EXACT, Call, case, observing, type_of, written
 from lockstep_suite.rounding import rounded
 from lockstep_suite.rows import ALL, FLOATS, Row, named
-from lockstep_suite.values import cast, edges, held, is_subnormal, limits, ordinary, varied
+from lockstep_suite.values import cast, edges, full, held, is_subnormal, limits, ordinary, varied
 
 _F32, _F64 = named("f32", "f64")
 
 
 def _convert(op: str, source: ElementType) -> Iterator[Case]:
-    values = np.concatenate([edges(source, subnormal=False), ordinary(source)[::5]])
-    numbers = values.astype({"float": float, "complex": complex}.get(source.kind, object)).tolist()
     for target in ALL:
+        own = (edges(source, subnormal=False), ordinary(source)[::5], _demanding(source))
+        theirs = [_converted(each, source) for each in _numbers(_demanding(target), target)]
+        values = np.concatenate([*own, np.array([each for each in theirs if each is not None], source.dtype)])
+        numbers = _numbers(values, source)
         converted = [_converted(each, target) for each in numbers]
         results = np.array([each for each in converted if each is not None], target.dtype)
         call = Call(op, [values[[each is not None for each in converted]]], [results])
@@ -30,6 +32,20 @@ def _convert(op: str, source: ElementType) -> Iterator[Case]:
         yield case(f"{op}/{source.name}/{target.name}", call, expect=BITWISE if has_both_zeros else EXACT)
     if source.kind == "float" and source != _F64 and (tiny := edges(source)[is_subnormal(edges(source), source)]).size:
         yield case(f"{op}/{source.name}/subnormal", Call(op, [tiny], [tiny.astype(float)]))
+
+
+def _demanding(element: ElementType) -> Array:
+    """Values that a way round through a narrower type would spoil."""
+    if element.kind == "complex":
+        return np.concatenate([cast([0], element), cast(_demanding(element.part), element)])
+    if element.kind == "float":
+        large = held([sign * 1.5 * 2.0**power for power in (6, 7, 14, 15, 30, 31, 62, 63) for sign in (1, -1)], element)
+        return np.concatenate([large, edges(element, subnormal=False), *[full(element, [4])] * (element.bits >= 16)])
+    return np.concatenate([edges(element), *[full(element, [4])] * (element.bits >= 16)])
+
+
+def _numbers(values: Array, element: ElementType) -> list[Any]:
+    return list(values.astype({"float": float, "complex": complex}.get(element.kind, object)).tolist())
 
 
 def _converted(number: Any, target: ElementType) -> Any:

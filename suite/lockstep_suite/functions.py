@@ -19,9 +19,8 @@ from lockstep_suite.values import edges, every, is_subnormal, least_normal, word
 
 _MOST_EXHAUSTED_BITS = 16
 """Of all the operands together."""
-_SAMPLES = 4096
-_NEAR_ONE = 6
-"""Half the samples have an exponent within this of 0, where most functions do most."""
+_SAMPLES = 1024
+"""Of each band."""
 
 
 def _logistic(x: Array) -> Array:
@@ -96,7 +95,8 @@ def _sweep(op: str, element: ElementType) -> Iterator[Case]:
     is_defined = (back == wide) | (np.isnan(back) & np.isnan(wide))
     is_tiny = np.any([is_subnormal(each, element) for each in (*operands, expected)], axis=0)
     is_tiny |= np.abs(wide) == least_normal(element)  # It may have been rounded up to that.
-    is_special = is_edge & ((wide == 0) | ~np.isfinite(wide))
+    has_a_special_operand = ((sizes[:-1] == 0) | ~np.isfinite(sizes[:-1])).any(axis=0)
+    is_special = is_edge & ((wide == 0) | ~np.isfinite(wide) | (has_a_special_operand & (np.abs(wide) == 1)))
     is_plain = ((sizes > 0.2) & (sizes < 8)).all(axis=0)
 
     def at(chosen: Array) -> Call:
@@ -129,13 +129,19 @@ def points(element: ElementType, arity: int) -> tuple[list[Array], Array]:
 
 
 def _samples(element: ElementType, operand: int) -> Array:
-    """Random bits, which cover every exponent alike."""
-    info, drawn = ml_dtypes.finfo(element.dtype), words(_SAMPLES, f"samples {operand}") >> (64 - element.bits)
+    """Random bits, which cover every exponent alike; and more of them where functions do most, or are hardest."""
+    info, unsigned = ml_dtypes.finfo(element.dtype), f"u{element.dtype.itemsize}"
+    drawn, choices = (words(6 * _SAMPLES, f"{each} {operand}").reshape(6, -1) for each in ("bits", "exponents"))
+    bits = drawn >> (64 - element.bits)
     if element.bits >= 16:
-        exponents = 1 - info.minexp - _NEAR_ONE + words(_SAMPLES // 2, f"exponents {operand}") % (2 * _NEAR_ONE)
-        others = np.uint64(2 ** (element.bits - 1) + 2**info.nmant - 1)
-        drawn[::2] = drawn[::2] & others | exponents << info.nmant
-    return np.asarray(drawn.astype(f"u{element.dtype.itemsize}").view(element.dtype))
+        one, others = (1 - info.minexp) << info.nmant, np.uint64(2 ** (element.bits - 1) + 2**info.nmant - 1)
+        overflows = int(math.log2(info.maxexp * math.log(2)))  # The exponent at which `exponential` does.
+        bands = ((-4, 4), (-4, 4), (max(info.minexp, -30), 11), (overflows, overflows + 1))
+        for row, (low, high) in enumerate(bands, 1):
+            bits[row] = bits[row] & others | (1 - info.minexp + low + choices[row] % (high - low)) << info.nmant
+        beside_one = (drawn[5] >> (64 - info.nmant)) >> choices[5] % info.nmant
+        bits[5] = np.where(drawn[5] & 1, one + beside_one, one - beside_one)
+    return np.asarray(bits.reshape(-1).astype(unsigned).view(element.dtype))
 
 
 ROWS = [Row(op, FLOATS, _sweep) for op in FUNCTIONS]

@@ -11,10 +11,11 @@ from lockstep_schemas.dtypes import Array, ElementType, element_type
 from lockstep_suite.modules import DEFAULT, EXACT, Call, Known, case, numbers, type_of, written
 from lockstep_suite.movement import padded
 from lockstep_suite.reductions import padding, windows
-from lockstep_suite.rows import COMPLEX, FLOATS, INEXACT, WITH_ZERO, Row, named
-from lockstep_suite.values import Shape, cast, exactly, ordinary, picked
+from lockstep_suite.rows import COMPLEX, FLOATS, INEXACT, WIDE, WITH_ZERO, Row, named
+from lockstep_suite.values import Shape, cast, exactly, full, ordinary, picked, words
 
 _CONTRACTS = "lhs_contracting_dimensions = [{}], rhs_contracting_dimensions = [{}]"
+_MATMUL = f"dot_dimension_numbers = #stablehlo.dot<{_CONTRACTS.format(1, 0)}>"
 _PRODUCTS = (
     ("ik,kj->ij", [(3, 17), (17, 9)], _CONTRACTS.format(1, 0)),
     ("k,k->", [(33,), (33,)], _CONTRACTS.format(0, 0)),
@@ -41,6 +42,28 @@ def _product(op: str, element: ElementType) -> Iterator[Case]:
         yield case(
             f"{op}/{element.name}/empty", call("ik,kj->ij", [(2, 0), (0, 3)], _CONTRACTS.format(1, 0)), expect=EXACT
         )
+
+
+def _wide(op: str, element: ElementType) -> Iterator[Case]:
+    """Values with every digit in use go through a permutation, which leaves nothing to round."""
+    x, order = full(element, [5, 9]), np.argsort(words(9, "order"))
+    permutation, highest = cast(np.eye(9)[:, order], element), "#stablehlo<precision HIGHEST>"
+    precision = f"precision_config = [{highest}, {highest}]"
+    if op == "dot_general":
+        call = Call(op, [x, permutation], [x[:, order]], f"{_MATMUL}, {precision}")
+    else:
+        attributes = f"dimension_numbers = #stablehlo.conv<[b, 0, f]x[0, i, o]->[b, 0, f]>, {precision}, "
+        attributes += "feature_group_count = 1 : i64, batch_group_count = 1 : i64"
+        call = Call(op, [x[None], permutation[None]], [x[None, :, order]], attributes)
+    yield case(f"{op}/{element.name}/wide", call, expect=EXACT)
+
+
+def _widening(op: str, element: ElementType) -> Iterator[Case]:
+    """The result's type holds sums that the operands' does not."""
+    a, b = (picked(np.arange(-100, 101), shape) for shape in ([3, 17], [17, 9]))
+    result = cast(a @ b, element_type("s32" if element.kind == "integer" else "f32"))
+    call = Call(op, [cast(a, element), cast(b, element)], [result], _MATMUL)
+    yield case(f"{op}/{element.name}/widening", call, expect=EXACT)
 
 
 def _convolution(op: str, element: ElementType) -> Iterator[Case]:
@@ -123,7 +146,8 @@ def _triangular_solve(op: str, element: ElementType) -> Iterator[Case]:
 def _batch_norm(op: str, element: ElementType) -> Iterator[Case]:
     """Over the rows of a matrix. In a narrow type, every step is exact."""
     if element.bits < 32:
-        x, scale, offset, slope, epsilon = np.array([[0.0, 2], [2, 0]]), np.array([1.0, 2]), np.ones(2), np.eye(2), 0.0
+        x = np.array([[-1.0], [3], [-1], [3]] if element.bits >= 16 else [[0.0], [2]])
+        scale, offset, slope, epsilon = np.array([2.0]), np.array([0.5]), np.eye(len(x), 1) * 2, 0.0
     else:
         x, scale, offset, slope = (
             picked(ordinary(element), shape, str(at)).astype(float)
@@ -146,6 +170,8 @@ def _batch_norm(op: str, element: ElementType) -> Iterator[Case]:
 ROWS = [
     *(Row(op, WITH_ZERO, _product) for op in ("dot", "dot_general", "einsum")),
     *(Row(op, WITH_ZERO, _convolution) for op in ("convolution", "dynamic_conv")),
+    *(Row(op, WIDE, _wide) for op in ("dot_general", "convolution")),
+    Row("dot_general", named("s8", "s16", "bf16", "f16"), _widening),
     Row("fft", named("f32", "f64", "c64", "c128"), _fft),
     Row("cholesky", INEXACT, _cholesky),
     Row("triangular_solve", INEXACT, _triangular_solve),

@@ -10,8 +10,8 @@ from lockstep_schemas.case import Case
 from lockstep_schemas.dtypes import Array, ElementType, element_type
 from lockstep_suite.modules import EXACT, Call, case, combiner, comparator, numbers
 from lockstep_suite.movement import padded
-from lockstep_suite.rows import ALL, COMPLEX, WITH_ZERO, Row
-from lockstep_suite.values import Shape, cast, edges, exactly, ordinary, picked
+from lockstep_suite.rows import ALL, COMPLEX, WIDE, WITH_ZERO, Row
+from lockstep_suite.values import Shape, cast, edges, exactly, full, ordinary, picked
 
 _REDUCED: Sequence[tuple[Shape, list[int]]] = (
     ((3, 17), [1]),
@@ -51,6 +51,10 @@ def _reduce(op: str, element: ElementType) -> Iterator[Case]:
             (x,), result = exactly(element, [shape], partial(np.sum, axis=tuple(axes)))
             calls.append(Call(op, [x, cast(0, element)], [result], numbers(dimensions=axes), combiner("add", element)))
         yield case(f"{op}/{element.name}", *calls, expect=EXACT)
+    if element in WIDE:  # One term of each sum has every digit in use, and the others are zero.
+        terms = full(element, [9])
+        call = Call(op, [np.diag(terms), cast(0, element)], [terms], numbers(dimensions=[1]), combiner("add", element))
+        yield case(f"{op}/{element.name}/wide", call, expect=EXACT)
     if element in _ORDERED:
         values, calls = _by_rank(element), []
         for shape, axes in _REDUCED:
@@ -84,9 +88,10 @@ def _reduce_window(op: str, element: ElementType) -> Iterator[Case]:
 
 
 def _select_and_scatter(op: str, element: ElementType) -> Iterator[Case]:
-    """Each window's source goes to the first of its largest."""
+    """Each window's source goes to its largest, of which it has only one. Two windows share theirs."""
     values = ordinary(element)
-    ranks = picked(np.arange(values.size), (4, 7))
+    ranks = picked(np.arange(values.size - 1), (4, 7))
+    ranks[[1, 0, 2, 3, 3], [2, 5, 0, 3, 6]] = values.size - 1
     places = windows(np.arange(ranks.size).reshape(ranks.shape), [2, 3], [2, 2], [1, 1]).reshape(-1, 6)
     chosen = places[np.arange(len(places)), ranks.reshape(-1)[places].argmax(1)]
     receives = np.arange(ranks.size)[:, None] == chosen
@@ -114,7 +119,8 @@ def _sort(op: str, element: ElementType) -> Iterator[Case]:
 
 def _map(op: str, element: ElementType) -> Iterator[Case]:
     values = ordinary(element)
-    a, b = (picked(np.arange(values.size), (3, 9), each) for each in "ab")
+    a, b = (picked(np.arange(values.size).repeat(2), (3, 9), each) for each in "ab")
+    a[0, 0] = b[0, 0] = 0
     call = Call(
         op, [values[a], values[b]], [values[np.maximum(a, b)]], numbers(dimensions=[0, 1]), combiner("maximum", element)
     )

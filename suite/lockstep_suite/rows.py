@@ -27,3 +27,4 @@ SIGNED = tuple(each for each in INTEGERS if each.name.startswith("s"))
 WITH_ZERO = tuple(each for each in ALL if each.name != "f8e8m0fnu")
 """A sum starts from zero, and that type has only powers of two."""
 INEXACT = tuple(each for each in (*FLOATS, *COMPLEX) if each in WITH_ZERO)
+WIDE = tuple(each for each in ALL if each.bits >= 16)

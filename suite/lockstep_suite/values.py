@@ -95,6 +95,17 @@ def varied(element: ElementType, shape: Shape, stream: str = "") -> Array:
     return picked(np.concatenate([edges(element), filling]), shape, stream)
 
 
+def full(element: ElementType, shape: Shape) -> Array:
+    """Values that need every digit of the type. A float's are from 1 to 2 in size."""
+    if element.kind == "complex":
+        return full(element.part, [*shape, 2]).view(element.dtype)[..., 0]
+    drawn = words(math.prod(shape), "full").reshape(shape)
+    if element.kind != "float":
+        return cast(drawn >> (65 - element.bits) | 1, element)
+    digits = ml_dtypes.finfo(element.dtype).nmant
+    return cast(np.where(drawn & 2, 1, -1) * (1 + (drawn >> (64 - digits) | 1) / 2**digits), element)
+
+
 def exactly(element: ElementType, shapes: Sequence[Shape], compute: Callable[..., Any]) -> tuple[list[Array], Array]:
     """Operands and the result of sums of their products. They are integers so small that no order of adding rounds."""
     is_signed = element.kind != "bool" and not element.name.startswith("u")
@@ -108,7 +119,8 @@ def exactly(element: ElementType, shapes: Sequence[Shape], compute: Callable[...
         sizes = [np.where((each >> 12) % sparseness, 0, each % (top + 1)) for each in drawn]
         operands = [np.where(each & 512 * is_signed, -size, size) for each, size in zip(drawn, sizes, strict=True)]
         fits = max(top, np.max(compute(*sizes), initial=0)) <= _largest_count(element)
-        if fits and (np.any(compute(*operands)) or not has_terms):
+        result = np.asarray(compute(*operands)).astype(bool if element.kind == "bool" else int)
+        if fits and (not has_terms or (np.any(result) and (result.size == 1 or np.unique(result).size > 1))):
             break
     else:
         raise AssertionError(f"{element.name} holds no such sums")

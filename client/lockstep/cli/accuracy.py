@@ -10,7 +10,7 @@ from rich.text import Text
 from lockstep.cli import report
 from lockstep.cli.one_result import styled
 from lockstep.cli.source import AsJson, Server, opened
-from lockstep_schemas.accuracy import HABIT, Accuracy, AccuracyRow, Measured
+from lockstep_schemas.accuracy import HABIT, SPECIAL, SUBNORMAL, Accuracy, AccuracyRow, Measured
 from lockstep_schemas.refusals import NotFound
 from lockstep_schemas.result import Verdict
 
@@ -70,7 +70,10 @@ def print_highlights(found: Accuracy, run_id: str) -> None:
 
 
 def _is_inexact(row: AccuracyRow) -> bool:
-    return any(each.wrong_count or (each.profile and each.profile.max_ulp) for each in row.backends.values())
+    return any(
+        not each.profile or each.profile.max_ulp or each.wrong_count or each.wrong_subnormals or each.unmeasured
+        for each in row.backends.values()
+    )
 
 
 def _print_observations(console: Console, found: Accuracy, *, only_habits: bool) -> None:
@@ -103,6 +106,10 @@ def _cells(each: Measured) -> list[Text]:
         styled(each.verdict, f"{profile.max_ulp:,}"),
         Text(f"{profile.mean_ulp:.3g}"),
         Text(", ".join(profile.worst.inputs) if profile.worst else ""),
-        Text(f"{each.wrong_subnormals:,} of {each.subnormals:,}" if each.wrong_subnormals else ""),
-        Text("; ".join(wrong + [f"{more:,} more"] * (more > 0))),
+        Text(
+            f"{each.wrong_subnormals:,} of {each.subnormals:,}"
+            if each.wrong_subnormals
+            else each.unmeasured.get(SUBNORMAL, "")
+        ),
+        Text("; ".join(wrong + [f"{more:,} more"] * (more > 0)) or each.unmeasured.get(SPECIAL, "")),
     ]
