@@ -136,7 +136,7 @@ def _samples(element: ElementType, operand: int) -> Array:
     if element.bits >= 16:
         one, others = (1 - info.minexp) << info.nmant, np.uint64(2 ** (element.bits - 1) + 2**info.nmant - 1)
         overflows = int(math.log2(info.maxexp * math.log(2)))  # The exponent at which `exponential` does.
-        bands = ((-4, 4), (-4, 4), (max(info.minexp, -30), 11), (overflows, overflows + 1))
+        bands = ((-4, 4), (2, 6), (max(info.minexp, -30), 11), (overflows, overflows + 1))
         for row, (low, high) in enumerate(bands, 1):
             bits[row] = bits[row] & others | (1 - info.minexp + low + choices[row] % (high - low)) << info.nmant
         beside_one = (drawn[5] >> (64 - info.nmant)) >> choices[5] % info.nmant

@@ -13,7 +13,7 @@ from lockstep_schemas.tensor import TypedTensor
 from lockstep_suite.functions import FUNCTIONS, points
 from lockstep_suite.rounding import by_mpmath, correctly_rounded
 
-DIGESTS = {1: "575f9c42f88dfca0"}
+DIGESTS = {1: "7d9dd2fbc31a319a"}
 """Of each version's names, modules and inputs."""
 
 THE_INTERPRETERS_FAULTS = {
