@@ -22,9 +22,9 @@ THE_INTERPRETERS_FAULTS = {
         f"{op}/{type_}*" for op in ("ceil", "floor", "round_nearest_*") for type_ in ("f6e2m3fn", "f8e3m4")
     ],
     "it rounds each step of 1 / (1 + exp(-x)), which overflows": ["logistic/f[68]*", "logistic/*/subnormal"],
-    "its IRFFT takes every length to be even": ["fft/f32", "fft/f64"],
-    "it has the C library's cbrt": ["cbrt/f64"],
-    "StableHLO's lowering converts an unsigned quantized value as a signed one": ["uniform_*/u*"],
+    "it gets an IRFFT of odd length wrong": ["fft/f32", "fft/f64"],
+    "its cbrt is 3 ULP off": ["cbrt/f64"],
+    "StableHLO's lowering stops an unsigned quantized value at the signed type's largest": ["uniform_*/u*"],
 }
 
 
