@@ -21,6 +21,7 @@ from lockstep_schemas.tensor import TypedTensor, digest
 
 T = TypeVar("T")
 _LEAST_PROBE_SECONDS = 10
+_MOST_SLOWDOWN = 20
 
 
 class NeedsProbe(Exception):
@@ -100,6 +101,9 @@ class Lab:
             left = math.inf if math.isinf(self.share) else self.share * self.inquiry.budget - self.inquiry.seconds
             if left <= 0:
                 raise OutOfTime
+            if backend == self.job.backend and self.is_mismatch and math.isfinite(left):
+                # Without a pass, or an op, a loop may never end.
+                left = min(left, _MOST_SLOWDOWN * sum(self.failure.timings.values()))
             self.state.asked = key
             timed = case.model_copy(
                 update={"timeout": min(self.job.case.timeout or self.job.seconds, max(left, _LEAST_PROBE_SECONDS))}
