@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from typing import Annotated
 
-from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
+from fastapi import APIRouter, BackgroundTasks, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
 from lockstep_api.context import Context
-from lockstep_api.runs import LONGEST_WAIT_SECONDS
+from lockstep_api.runs import LONGEST_WAIT_SECONDS, Wait
 from lockstep_schemas.explanation import ExplainRequest, Explanation
 from lockstep_schemas.model import Name
 from lockstep_store import explanations
@@ -39,9 +38,7 @@ async def get_explanation(
     explanation_id: int,
     request: Request,
     service: Context,
-    wait: Annotated[
-        float, Query(ge=0, description=f"Seconds to wait for it to finish; cut to {LONGEST_WAIT_SECONDS}.")
-    ] = 0,
+    wait: Wait = 0,
 ) -> Explanation:
     """Its progress, and the best answer so far."""
     until = time.monotonic() + min(wait, LONGEST_WAIT_SECONDS)

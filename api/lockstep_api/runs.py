@@ -21,6 +21,7 @@ from lockstep_store import callbacks, reruns, runs, submission, uploads
 LONGEST_WAIT_SECONDS = 300
 
 router = APIRouter(prefix="/runs", tags=["runs"])
+Wait = Annotated[float, Query(ge=0, description=f"Seconds to wait for it to finish; cut to {LONGEST_WAIT_SECONDS}.")]
 IdempotencyKey = Annotated[Name | None, Header(description="Repeat it to retry without a second run.")]
 
 
@@ -78,9 +79,7 @@ async def get_run(
     run_id: Name,
     request: Request,
     service: Context,
-    wait: Annotated[
-        float, Query(ge=0, description=f"Seconds to wait for it to finish; cut to {LONGEST_WAIT_SECONDS}.")
-    ] = 0,
+    wait: Wait = 0,
 ) -> Run:
     """A run's status, conclusion and counts."""
     if wait:

@@ -29,7 +29,7 @@ class Expectation:
     any_nan: bool = False
 
     def judge(self, outputs: list[Array], ops: Collection[str]) -> Comparison:
-        expected = outputs[self.expected] if isinstance(self.expected, int) else self.expected
+        expected = self._values(outputs)
         found = compare(
             outputs[self.output],
             expected,
@@ -41,8 +41,10 @@ class Expectation:
         return found if found.passed else found.model_copy(update={"hint": hint(outputs[self.output], expected, ops)})
 
     def profile(self, inputs: list[Array], outputs: list[Array]) -> Profile | None:
-        expected = outputs[self.expected] if isinstance(self.expected, int) else self.expected
-        return profile(inputs, outputs[self.output], expected, self.rule)
+        return profile(inputs, outputs[self.output], self._values(outputs), self.rule)
+
+    def _values(self, outputs: list[Array]) -> Array:
+        return outputs[self.expected] if isinstance(self.expected, int) else self.expected
 
 
 class Expectations:

@@ -71,19 +71,15 @@ def _confirm_mismatch(lab: Lab, program: Program, ours: list[Array]) -> bool:
         state.expected = lab.record(expected)
     ran: dict[str, Array] = {}
     for name in _references(lab, program):
-        answer = lab.run(name, lab.original())
-        if answer.outputs is None:
-            lab.note(f"{name} gave {answer.outcome.verdict}: {answer.outcome.message.partition(chr(10))[0]}")
-        elif meets(answer.outputs):
-            theirs = answer.outputs[state.output]
+        if (outputs := lab.values_or_note(name, lab.original())) is None:
+            continue
+        ran[name] = theirs = outputs[state.output]
+        if meets(outputs):
             found = compare(ours[state.output], theirs, default_rule(theirs, state.f32_bound), subject="")
             state.is_gross = not (found.passed and state.rule)
             if departs(lab, ours[state.output], theirs):
                 lab.report(reference=name)
                 return True
-            ran[name] = theirs
-        else:
-            ran[name] = answer.outputs[state.output]
     if not stated or not ran:
         lab.note("the failure did not come again" if ran else "no reference can run the module")
         return False

@@ -117,6 +117,14 @@ class Lab:
         update = {"compile": self.compile(skip), "execute": self.job.case.execute}
         return self.run(self.job.backend, case.model_copy(update=update), for_values=self.executes)
 
+    def values_or_note(self, backend: str, case: Case) -> list[Array] | None:
+        """If it gives none, the findings say why."""
+        ran = self.run(backend, case)
+        if ran.outputs is None:
+            gist = ran.outcome.message.partition("\n")[0]
+            self.note(f"{backend} gave {ran.outcome.verdict}: {gist}")
+        return ran.outputs
+
     def on_reference(self, case: Case) -> list[Array] | None:
         return self.run(self.findings.reference, case).outputs if self.findings.reference else None
 

@@ -10,9 +10,7 @@ def measure(lab: Lab) -> None:
     if not lab.is_mismatch:
         return
     case, index = lab.original(), lab.state.output
-    wide = lab.run(WIDENED, case)
-    if wide.outputs is None:
-        lab.note(f"{WIDENED} gave {wide.outcome.verdict}: {wide.outcome.message.partition(chr(10))[0]}")
+    if (wide := lab.values_or_note(WIDENED, case)) is None:
         return
     fresh = {lab.job.backend: lab.on_backend(case).outputs, lab.findings.reference: lab.on_reference(case)}
     outputs = {name: found[index] for name, found in fresh.items() if name and found}
@@ -22,7 +20,7 @@ def measure(lab: Lab) -> None:
     outputs.pop(WIDENED, None)
     if lab.state.expected:
         outputs["the expected values"] = lab.array(lab.state.expected)
-    truth = wide.outputs[index]
+    truth = wide[index]
     rule = lab.state.rule or default_rule(truth, lab.state.f32_bound)
     found = {
         name: compare(each, truth, rule, subject=f"output {index}", any_nan=True) for name, each in outputs.items()
